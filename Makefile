@@ -2,7 +2,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 FLOORS := .venv-floors
 NEWEST := .venv-newest
-DATA_LAYERS := planning mixture media sources encoding index batching run standalone
+DATA_LAYERS := storage planning mixture media sources encoding index batching run standalone
 
 .PHONY: demo test test-gpu test-quick test-floors test-newest lint
 

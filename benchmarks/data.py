@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import models, workloads
-from mm_datamodule.files import write_atomically
+from mm_datamodule.storage.files import write_atomically
 
 _TEXTURE_SIDE = 2048
 _PROSE_WORDS = 500_000

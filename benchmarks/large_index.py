@@ -24,7 +24,7 @@ from mm_datamodule.index.build import build_index, chunks_of, load_index
 from mm_datamodule.index.cache import WHOLE, IndexFolder
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources import open_source
-from mm_datamodule.sources.data_file import SETTLE_SECONDS
+from mm_datamodule.sources.containers.data_file import SETTLE_SECONDS
 
 _BATCH_ROWS = 1000  # as Hugging Face's datasets writes Arrow
 _TEXTS = {

@@ -16,10 +16,10 @@ from benchmarks.loading import drain
 from benchmarks.measuring import Figure
 from benchmarks.servers import s3_server, web_server
 from mm_datamodule import MultimodalDataModule
-from mm_datamodule.files import write_atomically
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources import open_source
-from mm_datamodule.sources.data_file import SETTLE_SECONDS
+from mm_datamodule.sources.containers.data_file import SETTLE_SECONDS
+from mm_datamodule.storage.files import write_atomically
 
 DELAY = 0.05
 _SPOT_CHECK = "and up to 32 more to check media_dir"

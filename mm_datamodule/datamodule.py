@@ -11,7 +11,6 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.batching.divisors import LossMean
-from mm_datamodule.budgets import ImageBudget, VideoBudget
 from mm_datamodule.encoding.encoder import load_encoder
 from mm_datamodule.errors import UserError
 from mm_datamodule.index.cache import default_cache_dir
@@ -41,6 +40,7 @@ from mm_datamodule.trainer.lightning_internals import avoid_inference_mode
 from mm_datamodule.trainer.model_setup import ModelSetupCallback
 from mm_datamodule.trainer.preemption import PreemptionCallback
 from mm_datamodule.trainer.resume import ResumeCallback
+from mm_datamodule.types.budgets import ImageBudget, VideoBudget
 
 _SPLIT_OF_STAGE: dict[str, Split] = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 

@@ -1,9 +1,5 @@
 """The errors that a user can mend. Any other exception is a programming error, and is never skipped."""
 
-from collections.abc import Iterable
-
-from mm_datamodule.notices import Notice
-
 
 class UserError(ValueError):
     """Something that the user can mend; the command line prints it without a traceback."""
@@ -19,12 +15,6 @@ class DataError(UserError):
 
 class BadSampleError(UserError):
     """One row is unusable. The message gives the cause alone: whoever knows the file and row adds them."""
-
-    notices: tuple[Notice, ...] = ()
-
-    def __init__(self, *args: object, notices: Iterable[Notice] = ()) -> None:
-        super().__init__(*args)
-        self.notices = tuple(notices)
 
 
 class MediaError(BadSampleError):

@@ -18,8 +18,8 @@ from mm_datamodule.cli.main import main
 from mm_datamodule.encoding import families
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.mixture import DatasetSpec, Registry, options, resolve_mixture
-from mm_datamodule.sources.columns import check_column_names
-from mm_datamodule.sources.rows import RowParser
+from mm_datamodule.sources.parsing.columns import check_column_names
+from mm_datamodule.sources.parsing.rows import RowParser
 from tests.media_files import write_image
 from tests.rows import chat, write_rows
 

@@ -16,12 +16,12 @@ from mm_datamodule.batching.trees import (
     image_run_edges,
     without_shared_prefixes,
 )
-from mm_datamodule.conversation import MEDIA_KINDS, MediaKind
 from mm_datamodule.encoding.architecture import host_fields
 from mm_datamodule.encoding.fields import GRIDS, sample_from_fields, token_tensors
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.sample import IGNORED, Sample
+from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
+from mm_datamodule.types.sample import IGNORED, Sample
 
 Model: TypeAlias = str | os.PathLike[str] | BatchRules | None
 

@@ -10,9 +10,9 @@ from typing import TypeAlias
 
 import torch
 
-from mm_datamodule.conversation import MEDIA_KINDS, MediaKind
 from mm_datamodule.encoding.rules import BatchRules
-from mm_datamodule.sample import IGNORED, Sample
+from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
+from mm_datamodule.types.sample import IGNORED, Sample
 
 # Gives a small sample that has media of a kind, if it can, and for None any small sample. It may be a blank item or a
 # row of the data.

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mm_datamodule.encoding.miniature import IGNORE_LOGITS_TO_KEEP, takes_logits_to_keep
-from mm_datamodule.sample import IGNORED
+from mm_datamodule.types.sample import IGNORED
 
 
 class LabelLogits:

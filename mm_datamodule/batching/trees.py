@@ -14,7 +14,7 @@ from torch import Tensor
 from mm_datamodule.encoding.fields import TOKEN_TYPES
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import ConfigError, DataError
-from mm_datamodule.sample import IGNORED, EncodedMedia, Sample
+from mm_datamodule.types.sample import IGNORED, EncodedMedia, Sample
 
 # What the model's hook would otherwise read back from the device. It is lists, so that it stays on the host:
 # "lengths" and "shared" for each segment, "blocks" for the edges of runs of image tokens, and the sizes of media.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, get_args
 
 from mm_datamodule.cli.arguments import CommandParser
-from mm_datamodule.text import counted, printable
+from mm_datamodule.types.text import counted, printable
 
 if TYPE_CHECKING:
     from mm_datamodule.cli.config import Config

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mm_datamodule.cli.arguments import CommandParser
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.text import printable
+from mm_datamodule.types.text import printable
 
 
 def run(arguments: Sequence[str]) -> int:

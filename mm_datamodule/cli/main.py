@@ -13,7 +13,7 @@ from typing import Any
 
 from mm_datamodule.cli.config_files import check_config_files
 from mm_datamodule.errors import UserError
-from mm_datamodule.text import printable
+from mm_datamodule.types.text import printable
 
 _COMMANDS = {
     "fit": ("trainer", "Train a model."),

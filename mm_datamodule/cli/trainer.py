@@ -21,7 +21,7 @@ from mm_datamodule.cli.section_parser import SectionParser
 from mm_datamodule.datamodule import MultimodalDataModule
 from mm_datamodule.encoding.pretrained import without_token
 from mm_datamodule.errors import ConfigError, UserError
-from mm_datamodule.files import is_url
+from mm_datamodule.storage.files import is_url
 from mm_datamodule.trainer.efficiency import PackingEfficiencyCallback
 from mm_datamodule.trainer.finetuner import FineTuner
 from mm_datamodule.trainer.preference_tuner import PreferenceTuner  # noqa: F401  (so that its bare name is known)

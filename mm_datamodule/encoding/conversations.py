@@ -8,22 +8,22 @@ from typing import NamedTuple
 
 import torch
 
-from mm_datamodule.conversation import Conversation, MediaKind
-from mm_datamodule.encoding.augment import Augmentation
 from mm_datamodule.encoding.families import Family
 from mm_datamodule.encoding.families.named_tokens import media_spellings
-from mm_datamodule.encoding.grounding import Grounding
-from mm_datamodule.encoding.media import MediaEncoder, PlannedItem
+from mm_datamodule.encoding.media.augment import Augmentation
+from mm_datamodule.encoding.media.grounding import Grounding
+from mm_datamodule.encoding.media.items import MediaEncoder, PlannedItem
+from mm_datamodule.encoding.media.same_media import MediaMemory
 from mm_datamodule.encoding.options import EncodeOptions
-from mm_datamodule.encoding.same_media import MediaMemory
 from mm_datamodule.encoding.text.prepared import PreparedText
 from mm_datamodule.encoding.text.tokenised import TokenisedText
 from mm_datamodule.encoding.text.tokens import NO_TOKENS, SHORT_TEXT, any_of
 from mm_datamodule.encoding.text.writer import TextWriter, TrainOn
 from mm_datamodule.errors import BadSampleError
-from mm_datamodule.layout import Content, Layout
-from mm_datamodule.notices import WEIGHTED
-from mm_datamodule.sample import IGNORED, EncodedMedia, Sample
+from mm_datamodule.types.conversation import Conversation, MediaKind
+from mm_datamodule.types.layout import Content, Layout
+from mm_datamodule.types.notices import WEIGHTED
+from mm_datamodule.types.sample import IGNORED, EncodedMedia, Sample
 
 _BATCH_CHARACTERS = 2**20  # tokenised in one call, which takes about 150 bytes for each
 

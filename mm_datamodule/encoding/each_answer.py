@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from mm_datamodule.boxes import NAME_TAG, OBJECT_TAG
-from mm_datamodule.conversation import Conversation
 from mm_datamodule.encoding.text.writer import says_something
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.boxes import NAME_TAG, OBJECT_TAG
+from mm_datamodule.types.conversation import Conversation
 
 
 def up_to_each_answer(conversation: Conversation) -> list[Conversation]:

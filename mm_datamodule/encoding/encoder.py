@@ -10,27 +10,27 @@ from typing import Any, get_args
 import torch
 from PIL.Image import Image
 
-from mm_datamodule.conversation import Conversation, EncodedRow, MediaItem, MediaKind, ParsedRow
-from mm_datamodule.digests import digest
 from mm_datamodule.encoding.architecture import cost_model
-from mm_datamodule.encoding.augment import Augmentation
 from mm_datamodule.encoding.conversations import ConversationEncoder
 from mm_datamodule.encoding.each_answer import up_to_each_answer
 from mm_datamodule.encoding.families import Family, family_for
 from mm_datamodule.encoding.families.unlisted import Generic
-from mm_datamodule.encoding.grounding import Draw
+from mm_datamodule.encoding.media.augment import Augmentation
+from mm_datamodule.encoding.media.grounding import Draw
+from mm_datamodule.encoding.media.same_media import MediaMemory, content_of
 from mm_datamodule.encoding.options import EncodeOptions
 from mm_datamodule.encoding.pretrained import load_processor_and_config
 from mm_datamodule.encoding.rules import BatchRules
-from mm_datamodule.encoding.same_media import MediaMemory, content_of
 from mm_datamodule.encoding.text.tokens import backend_of
 from mm_datamodule.encoding.text.writer import TrainOn
 from mm_datamodule.encoding.tokenised_rows import read_tokenised
 from mm_datamodule.errors import BadSampleError, ConfigError
-from mm_datamodule.layout import Layout
 from mm_datamodule.media.video import VideoHeader
 from mm_datamodule.planning import CostModel
-from mm_datamodule.sample import Sample
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.conversation import Conversation, EncodedRow, MediaItem, MediaKind, ParsedRow
+from mm_datamodule.types.layout import Layout
+from mm_datamodule.types.sample import Sample
 
 __all__ = ["ENCODER_VERSION", "EncodeOptions", "Encoder", "load_encoder"]
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.errors import BadSampleError
-from mm_datamodule.sample import IGNORED, EncodedMedia, Sample
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import IGNORED, EncodedMedia, Sample
 
 TokenIds: TypeAlias = Mapping[MediaKind, int | Collection[int]]  # each kind's placeholder tokens
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mm_datamodule.encoding.architecture import auto_class, is_known_hybrid
-from mm_datamodule.sample import IGNORED
+from mm_datamodule.types.sample import IGNORED
 
 # The test suite runs these, so they need no miniature, whose modelling code takes seconds to import.
 KEEP_SAMPLES_APART = {"gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3"}

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.budgets import ImageBudget, Limits, VideoBudget
-from mm_datamodule.conversation import EndToken, SpecialTokens
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.budgets import ImageBudget, Limits, VideoBudget
+from mm_datamodule.types.conversation import EndToken, SpecialTokens
 
 _FEWEST_EXACT_TOKENS = 2**16
 

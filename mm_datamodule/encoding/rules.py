@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.fields import sample_from_fields
-from mm_datamodule.encoding.pixels import joined
+from mm_datamodule.encoding.media.pixels import joined
 from mm_datamodule.errors import DataError
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import Sample
 
 _FLOAT_MEDIA = ("pixel_values", "pixel_values_videos", "input_features")
 # Fields that models take padded, by name and number of axes: the axes that may be padded, and the value.

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from mm_datamodule.conversation import EncodedRow
 from mm_datamodule.encoding.fields import MEDIA_FIELDS, TOKEN_FIELDS, token_tensors
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import BadSampleError
-from mm_datamodule.notices import Notice, corrected
-from mm_datamodule.sample import IGNORED, Sample
-from mm_datamodule.sources.vocabulary import is_webdataset_row
+from mm_datamodule.sources.fields.vocabulary import is_webdataset_row
+from mm_datamodule.types.conversation import EncodedRow
+from mm_datamodule.types.notices import Notice, corrected
+from mm_datamodule.types.sample import IGNORED, Sample
 
 WEIGHTS_NOT_APPLIED = Notice(
     "a mask holds weights other than 0 and 1. Tokens at 0 get no label and all others count alike, unless your own "
@@ -50,7 +50,7 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
             tokens |= token_tensors(row.fields, [name])
         except BadSampleError as error:
             remedy = f"To pass over it, set `ignore: [{name}]` on the dataset."
-            raise BadSampleError(f"{error} {remedy}", notices=[corrected(name)]) from error
+            raise BadSampleError(f"{error} {remedy}") from error
     notices: tuple[Notice, ...] = ()
     for name in (name for name in ("loss_mask", *masks) if name in tokens and name not in row.passed_on):
         tokens["labels"] = tokens["labels"].masked_fill(tokens[name] == 0, IGNORED)
@@ -66,7 +66,7 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
     if prompt:
         return _as_prompt(sample), ()
     if not sample.label_tokens:
-        raise BadSampleError("the row has no token to train on.", notices=notices)
+        raise BadSampleError("the row has no token to train on.")
     weights = ((0, len(sample), row.weight),) * (row.weight != 1)
     return replace(sample, extras=sample.extras | as_they_are, weights=weights), (*notices, *unread)
 

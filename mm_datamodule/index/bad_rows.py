@@ -10,10 +10,10 @@ from typing import Literal, Self
 import orjson
 
 from mm_datamodule.errors import DataError
-from mm_datamodule.files import write_atomically
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.mixture.spec import where_option_goes
-from mm_datamodule.text import counted, printable
+from mm_datamodule.storage.files import write_atomically
+from mm_datamodule.types.text import counted, printable
 
 log = logging.getLogger(__name__)
 _EXAMPLES = 3

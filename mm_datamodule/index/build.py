@@ -11,15 +11,15 @@ import torch.utils.data
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from mm_datamodule.cache_file import UnwritableCacheError
 from mm_datamodule.errors import DataError, UserError
 from mm_datamodule.index.cache import WHOLE, IndexFolder, check_size
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.index.numbers import RowIndex
 from mm_datamodule.index.stored import StoredIndex
-from mm_datamodule.notices import NoticeCounts
-from mm_datamodule.text import counted
-from mm_datamodule.workers import prepare_worker, unchanged, usable_cores
+from mm_datamodule.index.workers import prepare_worker, unchanged, usable_cores
+from mm_datamodule.storage.cache_file import UnwritableCacheError
+from mm_datamodule.types.notices import NoticeCounts
+from mm_datamodule.types.text import counted
 
 log = logging.getLogger(__name__)
 _MOST_BUILDS = 4  # a build is repeated if a chunk turns out damaged, or a job with other settings has removed it

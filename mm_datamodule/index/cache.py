@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from mm_datamodule.array_file import ArrayFile, DamagedFileError
-from mm_datamodule.budgets import VideoBudget
-from mm_datamodule.cache_file import CacheFile
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import DataError
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.index.numbers import FORMAT_VERSION, MOST, RowIndex
 from mm_datamodule.index.stored import Outline, StoredIndex
+from mm_datamodule.storage.array_file import ArrayFile, DamagedFileError
+from mm_datamodule.storage.cache_file import CacheFile
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.budgets import VideoBudget
 
 WHOLE = "index"
 CHECKED_AT_ONCE = 2**24  # bytes, which take milliseconds. Damage that is found this early is mended unasked.

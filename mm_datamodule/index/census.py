@@ -9,14 +9,14 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.conversation import MEDIA_KINDS, MediaKind
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import DataError
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.fitting import Fate, FittedRows
 from mm_datamodule.index.numbers import Numbers
-from mm_datamodule.notices import NoticeCounts
 from mm_datamodule.planning.lines import Units
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
+from mm_datamodule.types.notices import NoticeCounts
 
 LOST = np.dtype([("row", "<i4"), ("fate", "u1"), ("uncut_length", "<i4")])
 _LOST_AT_ONCE = 1 << 12

@@ -10,8 +10,8 @@ from typing import Any
 import orjson
 from xxhash import xxh3_64_intdigest
 
-from mm_datamodule.conversation import Conversation, MediaItem, ParsedRow
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.conversation import Conversation, MediaItem, ParsedRow
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_SORT_KEYS
 _TOKEN_FIELDS = ("input_ids", "labels")

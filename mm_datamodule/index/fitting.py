@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from mm_datamodule.errors import DataError
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.index.numbers import MeasuredRow, Numbers, RowIndex
-from mm_datamodule.layout import Layout, cut_lengths
 from mm_datamodule.planning.arrays import Ints, ranges
 from mm_datamodule.planning.lines import pair_slots
+from mm_datamodule.types.layout import Layout, cut_lengths
 
 Overlong: TypeAlias = Literal["truncate", "drop", "raise"]
 NO_LABEL = "none of its tokens is labelled."

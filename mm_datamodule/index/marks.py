@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.layout import Content, Layout
+from mm_datamodule.types.layout import Content, Layout
 
 _FIRST_MARK = 16  # of text; a shorter trunk would not pay
 _LEAST_SPACING = 8

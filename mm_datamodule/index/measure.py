@@ -8,18 +8,18 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.conversation import Conversation, MediaKind, ParsedRow
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder
 from mm_datamodule.errors import BadSampleError, DataError, MissingMediaError
 from mm_datamodule.index.content import row_hash
 from mm_datamodule.index.marks import Marks, mark_pair, mark_row, turn_tokens
 from mm_datamodule.index.numbers import MeasuredRow, RowIndex
-from mm_datamodule.layout import Layout
 from mm_datamodule.mixture.spec import where_option_goes
-from mm_datamodule.notices import Notice, NoticeCounts, old_options
 from mm_datamodule.sources import Source
 from mm_datamodule.sources.read_ahead import RowsAhead
 from mm_datamodule.sources.source import result_or_error
+from mm_datamodule.types.conversation import Conversation, MediaKind, ParsedRow
+from mm_datamodule.types.layout import Layout
+from mm_datamodule.types.notices import Notice, NoticeCounts
 
 _BATCH_ROWS = 64  # enough for batched tokenising, and few enough for rows with embedded media
 _SPOT_CHECK_ROWS = 32
@@ -82,17 +82,15 @@ class OpenDataset:
         """Stop at once, and not after the whole index, if rows from all over the dataset lack their media."""
         rows = np.unique(np.linspace(0, len(self.source) - 1, min(len(self.source), _SPOT_CHECK_ROWS), dtype=int))
         with self._ahead(rows.tolist()).in_use() as ahead:
-            measured, *_ = self._measure(rows.tolist(), ahead, notices := NoticeCounts())
+            measured, *_ = self._measure(rows.tolist(), ahead, NoticeCounts())
         missing = [(row, error) for row, error, _ in measured if isinstance(error, MissingMediaError)]
         found = any(not isinstance(one.samples, BadSampleError) and one.samples[-1].media_spans for one in measured)
         if missing and not found and len(missing) >= min(len(rows), _MISSING_FILES_THAT_SUGGEST_A_WRONG_FOLDER):
             row, error = missing[0]
-            options = old_options([notice for notice, *_ in notices], self.source.spec.ignore)
             raise DataError(
                 f"Dataset {self.name!r}: none of the media files tried exists. {self.describe(row)}: {error}\n"
                 "Set the dataset's media_dir to the folder that its rows' paths start from. "
                 + where_option_goes("media_dir")
-                + (options and f" To go on from a checkpoint of release 0.1.0, which left them out, set {options}.")
             )
 
     def _ahead(self, rows: Sequence[int]) -> RowsAhead:
@@ -144,10 +142,10 @@ def _all_good(measured: Iterable[Layout | BadSampleError]) -> list[Layout] | Bad
 
 
 def notices_of(row: ParsedRow | None, layouts: Sequence[Layout] | BadSampleError) -> tuple[Notice, ...]:
-    """Return the parser's notices and the encoder's. A bad row has its cause, so it keeps only the silent ones."""
-    notices = () if row is None else row.notices
-    if isinstance(layouts, BadSampleError):
-        return tuple(one for one in notices + layouts.notices if one.kind == "corrected")
+    """Return the parser's notices and the encoder's. A bad row has its cause, and needs none."""
+    if row is None or isinstance(layouts, BadSampleError):
+        return ()
+    notices = row.notices
     for layout in layouts:
         notices += layout.notices
     return notices if len(layouts) == 1 else tuple(dict.fromkeys(notices))

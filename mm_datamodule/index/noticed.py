@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mm_datamodule.index.measure import OpenDataset
-from mm_datamodule.notices import NoticeCounts
-from mm_datamodule.text import counted, printable, yaml_list
+from mm_datamodule.types.notices import NoticeCounts
+from mm_datamodule.types.text import counted, printable, yaml_list
 
 log = logging.getLogger(__name__)
 _MOST_LISTED = 20

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from mm_datamodule.conversation import MEDIA_KINDS
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import BadSampleError, MediaError
 from mm_datamodule.index.causes import Causes
 from mm_datamodule.index.marks import Marks
-from mm_datamodule.layout import Layout
-from mm_datamodule.notices import NoticeCounts
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.conversation import MEDIA_KINDS
+from mm_datamodule.types.layout import Layout
+from mm_datamodule.types.notices import NoticeCounts
 
 FORMAT_VERSION = 6
 MOST = 2**31 - 1  # rows, and samples, of one dataset

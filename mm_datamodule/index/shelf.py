@@ -9,12 +9,12 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.array_file import ArrayFile, ArrayWriter, DamagedFileError
-from mm_datamodule.cache_file import CacheFile, UnwritableCacheError
 from mm_datamodule.index.cache import CHECKED_AT_ONCE, IndexFolder
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.planning.arrays import Ints, running_totals, sorted_order
 from mm_datamodule.planning.lines import SAMPLE, SIDE, Line, Sorting, Units
+from mm_datamodule.storage.array_file import ArrayFile, ArrayWriter, DamagedFileError
+from mm_datamodule.storage.cache_file import CacheFile, UnwritableCacheError
 
 log = logging.getLogger(__name__)
 FEWEST_STORED_ROWS = 1 << 14  # fewer are sorted in a few milliseconds

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Self
 
-from mm_datamodule.array_file import ArrayFile, ArrayWriter
 from mm_datamodule.index.numbers import NumbersDigest, RowIndex, end_to_end, fields_of
-from mm_datamodule.notices import Notice, NoticeCounts
-from mm_datamodule.text import printable
+from mm_datamodule.storage.array_file import ArrayFile, ArrayWriter
+from mm_datamodule.types.notices import Notice, NoticeCounts
+from mm_datamodule.types.text import printable
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mm_datamodule.digests import digest
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.build import load_index
 from mm_datamodule.index.census import BadRows, Census, Counting
@@ -21,6 +20,7 @@ from mm_datamodule.index.stored import StoredIndex
 from mm_datamodule.mixture import RowSet
 from mm_datamodule.planning import PLANNER_VERSION
 from mm_datamodule.planning.lines import SAMPLE, SIDE, Line, Sorting, Units
+from mm_datamodule.storage.digests import digest
 
 _BLOCK_ROWS = 1 << 16
 

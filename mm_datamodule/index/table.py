@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mm_datamodule.conversation import MediaKind
-from mm_datamodule.digests import digest
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.census import holds
 from mm_datamodule.index.fitting import LengthRules
@@ -23,6 +21,8 @@ from mm_datamodule.mixture import RowSet
 from mm_datamodule.planning import PlanSettings, PrefixTree
 from mm_datamodule.planning.lines import Sorting
 from mm_datamodule.planning.steps import SampleKey, Samples, keys_of, planned
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.conversation import MediaKind
 
 Shares = tuple[SelectedShare, ...]
 

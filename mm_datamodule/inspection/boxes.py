@@ -5,8 +5,8 @@ import io
 
 from PIL import Image, ImageDraw
 
-from mm_datamodule.conversation import Conversation, ParsedRow
 from mm_datamodule.index.measure import OpenDataset
+from mm_datamodule.types.conversation import Conversation, ParsedRow
 
 _COLOURS = ("#ff0000", "#00e000", "#0060ff", "#ffc000", "#ff00ff", "#00e0e0")
 

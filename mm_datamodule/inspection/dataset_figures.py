@@ -12,7 +12,7 @@ from mm_datamodule.index.selection import Selection
 from mm_datamodule.inspection.display import abbreviated, one_line, row_location
 from mm_datamodule.inspection.totals import Totals
 from mm_datamodule.run.planned_split import PlannedSplit
-from mm_datamodule.text import counted
+from mm_datamodule.types.text import counted
 
 COLUMNS = ("Dataset", "Rows", "Repeats", "Samples", "Tokens", "Labels", "Media", "Share")
 _MOST_CAUSES = 5

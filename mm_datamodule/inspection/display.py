@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from mm_datamodule.text import printable
+from mm_datamodule.types.text import printable
 
 _NOTEBOOK_WIDTH = 100
 

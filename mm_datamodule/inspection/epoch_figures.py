@@ -11,7 +11,7 @@ from mm_datamodule.planning import Steps
 from mm_datamodule.planning.arrays import Ints, round_up
 from mm_datamodule.planning.balance import balanced_order
 from mm_datamodule.run.planned_split import PlannedSplit
-from mm_datamodule.text import counted
+from mm_datamodule.types.text import counted
 
 _WIDER_WINDOWS = (8, 32)
 _MOST_DEALT = 20_000_000  # micro-batches × ranks; past this, the first steps stand for the epoch's imbalance

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from mm_datamodule.conversation import ParsedRow
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.index.selection import Selection
@@ -12,7 +11,8 @@ from mm_datamodule.inspection.display import short_path
 from mm_datamodule.run.configured_data import ConfiguredData
 from mm_datamodule.run.settings import Split
 from mm_datamodule.sources import Source
-from mm_datamodule.text import counted
+from mm_datamodule.types.conversation import ParsedRow
+from mm_datamodule.types.text import counted
 
 
 def find_dataset(configured: ConfiguredData, name: str | None, *, any_will_do: bool) -> tuple[Split, Selection, int]:

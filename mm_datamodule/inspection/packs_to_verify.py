@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from mm_datamodule.batching.buffer import PackBuffer
-from mm_datamodule.conversation import ParsedRow
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.inspection.display import row_location
@@ -19,7 +18,8 @@ from mm_datamodule.planning.settings import check_integer
 from mm_datamodule.planning.steps import Samples, keys_of
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.split import OpenSplit
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.conversation import ParsedRow
+from mm_datamodule.types.sample import Sample
 
 _CANDIDATES = 1000  # how many micro-batches of each stage, or rows of each streamed dataset, are considered
 _CANDIDATE_SAMPLES = 100_000

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mm_datamodule.conversation import MEDIA_KINDS
 from mm_datamodule.index.table import SampleTable
 from mm_datamodule.inspection.display import one_line
 from mm_datamodule.planning import PlanSettings, Steps
 from mm_datamodule.planning.arrays import round_up
 from mm_datamodule.planning.steps import SampleKey, keys_of
-from mm_datamodule.text import printable
+from mm_datamodule.types.conversation import MEDIA_KINDS
+from mm_datamodule.types.text import printable
 
 _BINS = 36
 _MOST_PACKS = 12

@@ -30,7 +30,7 @@ from mm_datamodule.planning.settings import check_integer
 from mm_datamodule.run.launch import Launch
 from mm_datamodule.run.planned_split import PADDED_INSTEAD, PlannedSplit
 from mm_datamodule.run.split import OpenSplit
-from mm_datamodule.text import counted, printable
+from mm_datamodule.types.text import counted, printable
 
 _STREAMED = (
     'With batching="stream" there is no index and no plan, so tokens, bad rows, steps, efficiency and balance are '

@@ -13,7 +13,7 @@ from mm_datamodule.inspection.first_epoch import FirstEpoch, beginning_of
 from mm_datamodule.inspection.totals import Span, Totals, spans_until, stages_of, totals_of
 from mm_datamodule.planning.arrays import Floats
 from mm_datamodule.run.planned_split import PlannedSplit
-from mm_datamodule.text import counted
+from mm_datamodule.types.text import counted
 
 RUN_COLUMNS = ("Dataset", "Passes", "Samples", "Tokens", "Labels", "Share")
 _NOTABLE_SKEW = 0.05  # in a dataset's share of the samples

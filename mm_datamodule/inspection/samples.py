@@ -12,7 +12,6 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mm_datamodule.conversation import ParsedRow
 from mm_datamodule.datamodule import MultimodalDataModule, imagined_run
 from mm_datamodule.errors import BadSampleError, DataError
 from mm_datamodule.index.fitting import Fate, fate_of, fit_rows
@@ -24,7 +23,8 @@ from mm_datamodule.inspection.stretches import LEGEND, SPELT_NOTE, Stretch, mark
 from mm_datamodule.planning.settings import check_integer
 from mm_datamodule.run.configured_data import ConfiguredData
 from mm_datamodule.run.settings import Split
-from mm_datamodule.text import counted, printable
+from mm_datamodule.types.conversation import ParsedRow
+from mm_datamodule.types.text import counted, printable
 
 _FATES = {
     Fate.FILTERED: "The dataset's min_length or max_length leaves this row out.",

@@ -8,7 +8,7 @@ from mm_datamodule.errors import UserError
 from mm_datamodule.inspection.first_epoch import FirstEpoch
 from mm_datamodule.model.trees import check_shareable
 from mm_datamodule.run.planned_split import PlannedSplit
-from mm_datamodule.text import counted
+from mm_datamodule.types.text import counted
 
 _MOST_ROWS_UNASKED = 100_000  # the estimate indexes them all again, reads their media, and holds their tree in memory
 

@@ -21,7 +21,7 @@ from mm_datamodule.planning.settings import check_integer
 from mm_datamodule.planning.steps import keys_of
 from mm_datamodule.run.launch import Launch
 from mm_datamodule.run.planned_split import PlannedSplit
-from mm_datamodule.text import counted, printable
+from mm_datamodule.types.text import counted, printable
 
 _NEVER_CHANGED = (
     "This is the step of a run that had this config from step 0 on. If the run's data was changed on a resume, give a "

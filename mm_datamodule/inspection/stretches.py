@@ -11,8 +11,8 @@ from rich.text import Text
 from mm_datamodule.encoding.encoder import Encoder
 from mm_datamodule.encoding.families import Family
 from mm_datamodule.encoding.text.tokens import any_of
-from mm_datamodule.sample import IGNORED, Sample
-from mm_datamodule.text import printable
+from mm_datamodule.types.sample import IGNORED, Sample
+from mm_datamodule.types.text import printable
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _SPELT_OPEN, _SPELT_CLOSE = "⟪", "⟫"

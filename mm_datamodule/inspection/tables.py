@@ -11,7 +11,7 @@ from mm_datamodule.inspection.dataset_figures import COLUMNS, DatasetFigures
 from mm_datamodule.inspection.display import one_line, unwrapped
 from mm_datamodule.inspection.epoch_figures import Finding
 from mm_datamodule.inspection.run_figures import RUN_COLUMNS, RunFigures
-from mm_datamodule.text import printable
+from mm_datamodule.types.text import printable
 
 _HEIGHTS = "▁▂▃▄▅▆▇█"
 _CHART_WIDTH = 20

@@ -17,8 +17,8 @@ from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.inspection.display import Displayed, one_line, unwrapped
 from mm_datamodule.inspection.packs_to_verify import NamedSample, choose_packs
 from mm_datamodule.run.configured_data import ConfiguredData
-from mm_datamodule.sample import Sample
-from mm_datamodule.text import counted
+from mm_datamodule.types.sample import Sample
+from mm_datamodule.types.text import counted
 
 # These are shares of a sample's largest logit. A pack sums in another order, and the rounding grows with each layer.
 _TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}

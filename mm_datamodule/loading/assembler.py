@@ -11,17 +11,17 @@ from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.batching.collators import PackingCollator, PaddingCollator
 from mm_datamodule.batching.divisors import with_divisors
 from mm_datamodule.batching.fillers import fillers_for
-from mm_datamodule.conversation import EncodedRow, MediaKind
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.loading.micro_batch import MicroBatch
 from mm_datamodule.loading.samples import LoadedSample, SampleLoader, WantedSample
-from mm_datamodule.notices import WEIGHT_IN_THE_BATCH
 from mm_datamodule.planning import CostModel
 from mm_datamodule.planning.steps import SampleKey
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.split import OpenSplit
-from mm_datamodule.sample import IGNORED, Sample
+from mm_datamodule.types.conversation import EncodedRow, MediaKind
+from mm_datamodule.types.notices import WEIGHT_IN_THE_BATCH
+from mm_datamodule.types.sample import IGNORED, Sample
 
 
 class Assembler:

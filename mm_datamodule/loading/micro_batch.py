@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mm_datamodule.batching.batch_info import BatchInfo
-from mm_datamodule.notices import Notice
+from mm_datamodule.types.notices import Notice
 
 _SMALL_BYTES = 2**18
 

@@ -9,15 +9,15 @@ import torch
 from mm_datamodule.batching.batch_info import SampleInfo
 from mm_datamodule.batching.divisors import LossMean, label_share
 from mm_datamodule.batching.trees import sharing_fault
-from mm_datamodule.conversation import MEDIA_KINDS, ParsedRow
-from mm_datamodule.encoding.augment import Augmentation
-from mm_datamodule.encoding.same_media import MediaMemory
+from mm_datamodule.encoding.media.augment import Augmentation
+from mm_datamodule.encoding.media.same_media import MediaMemory
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.planning.steps import SampleKey
-from mm_datamodule.sample import EncodedMedia, Sample
 from mm_datamodule.sources.read_ahead import RowsAhead
+from mm_datamodule.types.conversation import MEDIA_KINDS, ParsedRow
+from mm_datamodule.types.sample import EncodedMedia, Sample
 
 
 class WantedSample(NamedTuple):

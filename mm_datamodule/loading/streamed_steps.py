@@ -21,12 +21,12 @@ from mm_datamodule.loading.batch_log import BatchLog
 from mm_datamodule.loading.micro_batch import MicroBatch
 from mm_datamodule.loading.samples import WantedSample
 from mm_datamodule.loading.workers import in_workers, raise_sent_errors
-from mm_datamodule.notices import Notice, NoticeCounts, old_options
 from mm_datamodule.planning.steps import SampleKey
 from mm_datamodule.run.bookmark import Bookmark, RankPosition, WorkerPosition
 from mm_datamodule.run.ranks import Ranks, gather, is_first_process
 from mm_datamodule.run.stream_rows import RowStream, StreamedRow
 from mm_datamodule.run.streamed_split import StreamedSplit
+from mm_datamodule.types.notices import Notice, NoticeCounts
 
 _BUFFER_SIZE = 200
 _BOOKMARK_EVERY = 32  # micro-batches of a rank, rounded up to whole steps
@@ -210,11 +210,4 @@ class StreamedSteps:
     def _report(self, notices: Sequence[tuple[int, int, Notice]]) -> None:
         for place, dataset in enumerate(self._split.datasets):
             counts = NoticeCounts((notice, 1, row) for owner, row, notice in notices if owner == place)
-            # A resume compares only some of a stream's rows with how they were read before.
-            for notice, _, row in list(counts) if self._split.began_under_0_1_0 else ():
-                if options := old_options([notice], dataset.source.spec.ignore):
-                    text = (
-                        f"release 0.1.0, which began this run, may have read it otherwise. To be exact, set {options}."
-                    )
-                    counts.add(row, [Notice(text)])
             self._split.configured.notice_log.say(dataset.name, noticed_in(dataset, counts, whole=False))

@@ -15,8 +15,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from mm_datamodule.errors import UserError
+from mm_datamodule.index.workers import prepare_worker, unchanged
 from mm_datamodule.run.split import OpenSplit
-from mm_datamodule.workers import prepare_worker, unchanged
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, Protocol
 
 from mm_datamodule.errors import DataError, MediaError, MissingMediaError, UserError
-from mm_datamodule.files import is_url, open_binary, request_to_open
-from mm_datamodule.prefetch import Request
+from mm_datamodule.storage.files import is_url, open_binary, request_to_open
+from mm_datamodule.storage.prefetch import Request
 
 # What is wrong with this one path. Any other failure would strike sound files too, so skipping would lose good data.
 _FAULTS_OF_THE_PATH = (errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EACCES, errno.EPERM)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.checks import is_number
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.errors import MediaError
 from mm_datamodule.media.access import name_of
 from mm_datamodule.media.audio_track import open_track
 from mm_datamodule.media.clips import check_length, clip_span, open_container, requested_span
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.checks import is_number
+from mm_datamodule.types.conversation import MediaItem
 
 if TYPE_CHECKING:
     from av import AudioFrame

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import MediaError
 from mm_datamodule.media.access import name_of
 from mm_datamodule.media.clips import check_length, is_format, open_container, truncated, use_stream
+from mm_datamodule.types.budgets import Limits
 
 if TYPE_CHECKING:
     from av import AudioFrame

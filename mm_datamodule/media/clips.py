@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.checks import is_number
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.errors import MediaError
 from mm_datamodule.media.access import name_of, open_media
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.checks import is_number
+from mm_datamodule.types.conversation import MediaItem
 
 if TYPE_CHECKING:
     from av.container import InputContainer

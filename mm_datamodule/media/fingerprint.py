@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 from xxhash import xxh3_64
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.media.access import open_media
 from mm_datamodule.media.image import load_image
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import MediaItem
 
 _BLOCK = 2**16
 

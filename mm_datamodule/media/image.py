@@ -11,11 +11,11 @@ from typing import IO, Any, cast
 import numpy as np
 from PIL import AvifImagePlugin, ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.errors import MediaError, UserError
 from mm_datamodule.media.access import WatchedFile, name_of, open_media
 from mm_datamodule.media.jpeg_header import read_jpeg_header
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import MediaItem
 
 # Told by content, never by extension. Pillow knows more, but would hand some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.checks import is_number
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.errors import MediaError
 from mm_datamodule.media.clips import clip_span
 from mm_datamodule.media.image import load_image, probe_image
 from mm_datamodule.media.video_track import VideoTrack, open_track
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.checks import is_number
+from mm_datamodule.types.conversation import MediaItem
 
 _ROUNDING = 0.0006  # seconds; Matroska rounds a frame's time to the millisecond
 

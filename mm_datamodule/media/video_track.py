@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import MediaError
 from mm_datamodule.media.access import name_of
 from mm_datamodule.media.clips import is_format, open_container, truncated, use_stream
 from mm_datamodule.media.image import check_pixels
+from mm_datamodule.types.budgets import Limits
 
 if TYPE_CHECKING:
     from av import VideoFrame

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, get_args
 
-from mm_datamodule.checks import is_number
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture.values import BOOLEANS
+from mm_datamodule.types.checks import is_number
 
 Test = Literal["in", "not_in", "min", "max"]
 

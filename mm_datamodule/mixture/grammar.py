@@ -10,9 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.files import is_url
 from mm_datamodule.mixture.paths import absolute, as_pattern, exists, matches
 from mm_datamodule.mixture.values import suggest
+from mm_datamodule.storage.files import is_url
 
 _MODIFIER = re.compile(r"([*#])\s*(-?(?:\d{1,18}(?:\.\d{1,18})?|\.\d{1,18}))\Z", re.ASCII)
 _MOST_PIECES = 64  # of one name, path or URL, between its `+` signs

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.budgets import ImageBudget, Limits, VideoBudget
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.mixture.filters import Filter, parse_filters
 from mm_datamodule.mixture.paths import as_pattern
@@ -24,6 +22,8 @@ from mm_datamodule.mixture.values import (
     as_text,
     infer_types,
 )
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.budgets import ImageBudget, Limits, VideoBudget
 
 ORIGINS = ("path", "hub", "dataset", "class_path")
 _ROLES = ("system", "user", "assistant", "tool", "function_call")
@@ -72,6 +72,7 @@ def _readers(folder: Path) -> dict[str, Callable[[str, Any], Any]]:
         "class_path": _class_path,
         "init_args": lambda key, value: infer_types(as_mapping(key, value)),
         "media_dir": partial(_path, folder=folder),
+        "version": _word,
         "rows_key": _word,
         "split": _word,
         "skip": partial(as_count, least=0),
@@ -81,6 +82,9 @@ def _readers(folder: Path) -> dict[str, Callable[[str, Any], Any]]:
         "roles": _roles,
         "message_keys": partial(_renaming, known=("role", "content")),
         "ignore": _names,
+        "keep": _names,
+        "group_by": _word,
+        "exclude": partial(_files, folder=folder),
         "prefix": _texts,
         "suffix": as_text,
         "system_prompt": _texts,
@@ -126,6 +130,11 @@ def _texts(key: str, value: Any) -> str | tuple[str, ...]:
 def _path(key: str, value: Any, folder: Path) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     return as_pattern(_word(key, "." if key == "media_dir" and text == "" else text), folder)
+
+
+def _files(key: str, value: Any, folder: Path) -> tuple[str, ...]:
+    paths = _paths(key, value, folder)
+    return (paths,) if isinstance(paths, str) else paths
 
 
 def _paths(key: str, value: Any, folder: Path) -> str | tuple[str, ...]:

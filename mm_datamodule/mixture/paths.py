@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
-from mm_datamodule.files import MOST_EXPANSIONS, count_expansions, expand_braces, is_url
+from mm_datamodule.storage.files import MOST_EXPANSIONS, count_expansions, expand_braces, is_url
 
 _EXPANSIONS_TRIED = 100  # every file of a range must exist, so its first few tell whether it is meant as a path
 

@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mm_datamodule.checks import is_number
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.mixture.document import raise_faults, refuse_subset_comments
 from mm_datamodule.mixture.grammar import Part, parse_expression
@@ -20,6 +19,7 @@ from mm_datamodule.mixture.registry import Entry, Registry
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.mixture.subsets import RowSet
 from mm_datamodule.mixture.values import as_number
+from mm_datamodule.types.checks import is_number
 
 _MOST_TERMS = 100_000
 _MOST_NESTING = 100

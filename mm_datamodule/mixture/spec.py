@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.budgets import ImageBudget, Limits, VideoBudget
-from mm_datamodule.conversation import EndToken, SpecialTokens
 from mm_datamodule.mixture.filters import Filter
 from mm_datamodule.mixture.user_function import UserFunction
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.budgets import ImageBudget, Limits, VideoBudget
+from mm_datamodule.types.conversation import EndToken, SpecialTokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,7 @@ class DatasetSpec:
     class_path: str | None = None  # the dotted name of a Dataset class
     init_args: Mapping[str, Any] = field(default_factory=dict)  # that class's arguments
     media_dir: str | None = None  # a folder, zip or tar file: absolute, or a URL; unset means the data file's folder
+    version: str | None = None  # any text; another one has the dataset measured again
     rows_key: str | None = None  # the key of the list of rows, in a JSON file that is one object
 
     split: str | None = None  # of a Hugging Face dataset
@@ -39,6 +40,9 @@ class DatasetSpec:
     # "role" and "content" -> the keys under which the file's messages hold them.
     message_keys: Mapping[str, str] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()  # columns, and keys of messages and parts, that are passed over knowingly
+    keep: tuple[str, ...] = ()  # columns that are passed on, in `SampleInfo.columns`, predictions and scores
+    group_by: str | None = None  # a column; rows with one value in it are held out together
+    exclude: tuple[str, ...] = ()  # files that list the ids of rows to leave out
     prefix: str = ""  # text before the first question
     suffix: str = ""  # text after it
     system_prompt: str | None = None  # for rows that have none of their own

@@ -15,8 +15,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.checks import is_number
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.types.checks import is_number
 
 Rows = NDArray[np.integer[Any]]
 _Ranks = NDArray[np.uint64]

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from mm_datamodule.checks import is_number
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.mixture.document import Unquoted
+from mm_datamodule.types.checks import is_number
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?((0|[1-9](_?\d)*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)

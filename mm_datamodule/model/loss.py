@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from mm_datamodule.batching.label_logits import LabelLogits, kept, next_labels
 from mm_datamodule.encoding.miniature import IGNORE_LOGITS_TO_KEEP
-from mm_datamodule.sample import IGNORED
+from mm_datamodule.types.sample import IGNORED
 
 
 class LabelLoss:

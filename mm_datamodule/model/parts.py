@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families import media_towers
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.types.conversation import MediaKind
 
 _TOWERS: dict[str, tuple[MediaKind, ...]] = {"vision": ("image", "video"), "audio": ("audio",)}
 

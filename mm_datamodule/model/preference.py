@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from mm_datamodule.checks import is_number
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.types.checks import is_number
 
 LossName = Literal["dpo", "ipo", "simpo", "orpo"]
 DEFAULT_SIMPO_GAMMA = 0.5

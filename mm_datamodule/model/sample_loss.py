@@ -13,7 +13,7 @@ from mm_datamodule.batching.device import on_device
 from mm_datamodule.batching.label_logits import LabelLogits, next_labels
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.loss import LabelLoss
-from mm_datamodule.sample import IGNORED
+from mm_datamodule.types.sample import IGNORED
 
 _FOR_THE_STOCK_LOSS = ("labels", "shift_labels", "logits_to_keep", "num_items_in_batch")
 _CHANGED = (

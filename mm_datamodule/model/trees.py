@@ -9,7 +9,7 @@ from mm_datamodule.batching.trees import check_rules_take_trees
 from mm_datamodule.encoding import miniature
 from mm_datamodule.encoding.encoder import Encoder
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.sample import Sample
 
 
 def check_shareable(encoder: Encoder) -> None:

@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mm_datamodule.checks import is_number
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.planning.arrays import Floats
+from mm_datamodule.types.checks import is_number
 
 Batching = Literal["pack", "pad", "bucket"]
 WeightBy = Literal["samples", "tokens", "label_tokens"]

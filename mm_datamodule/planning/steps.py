@@ -7,12 +7,12 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.planning.arrays import Floats, Ints, Ragged, round_up, running_totals
 from mm_datamodule.planning.balance import deal_evenly
 from mm_datamodule.planning.lines import SAMPLE, SIDE, Units
 from mm_datamodule.planning.settings import PlanSettings
+from mm_datamodule.storage.digests import digest
 
 PLANNED = np.dtype([*SIDE.descr, ("dataset", "<i4")])
 Samples = NDArray[np.void]  # of PLANNED

@@ -9,7 +9,7 @@ from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.stages import StagedCourse
 from mm_datamodule.run.standing import Origin
 from mm_datamodule.run.tally import LostLineError
-from mm_datamodule.text import counted
+from mm_datamodule.types.text import counted
 
 _OWN_ROWS = "its own rows have changed"
 _LOST = "its token counts have changed, and the checkpoint had no room to list its rows"

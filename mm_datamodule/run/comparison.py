@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mm_datamodule.digests import digest
-from mm_datamodule.run.old_family import family_changes
-from mm_datamodule.run.old_reading import old_readings
 from mm_datamodule.run.settings import NAMED_IF_SET
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.run.standing import SavedCourse
 from mm_datamodule.run.streamed_split import StreamedSplit
+from mm_datamodule.storage.digests import digest
 
 PER_STEP = "micro-batches per step"
 _LIMIT = "limit_train_batches, in steps,"
@@ -41,9 +39,6 @@ def changes(state: Mapping[str, Any], now: OpenSplit, *, with_limit: bool = True
             found[-1] += " " + _setting_that_works(before, state["settings"]["micro_batch_size"], now.ranks.count)
     if state["data"] != _data_digest(now):
         found += _data_changes(state, now)
-    if "reading" not in state:
-        found += _corrected_datasets(state, now)
-        found += family_changes(now, counts_differ=state["data"] != _data_digest(now))
     # The rest needs the saved run's plan, which only the same data can give.
     if not found and with_limit:
         found += changed_limit(state, now)
@@ -84,17 +79,6 @@ def _setting_that_works(per_step: int, micro_batch_size: int, ranks: int) -> str
     if per_step % ranks == 0:
         return f"Set {setting}, or accumulate_grad_batches={per_step // ranks} alone."
     return f"Set {setting} and use a number of ranks that divides {per_step}, which {ranks} does not."
-
-
-def _corrected_datasets(state: Mapping[str, Any], now: OpenSplit) -> list[str]:
-    """Name the options that a checkpoint of release 0.1.0 needs, for each dataset whose samples have changed."""
-    saved = saved_digests(state) if state["data"] != _data_digest(now) else None
-    return [
-        str(old)
-        for name, old in old_readings(now).items()
-        if name in now.digests
-        and ((saved is not None and short(now.digests[name]) not in saved) or old.changes_samples())
-    ]
 
 
 def saved_digests(state: Mapping[str, Any]) -> set[str]:

@@ -8,7 +8,6 @@ from typing import Literal
 
 from mm_datamodule.batching.collators import PackingCollator, PaddingCollator
 from mm_datamodule.batching.label_logits import LabelLogits
-from mm_datamodule.budgets import VideoBudget
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder
 from mm_datamodule.encoding.options import exact_tokens_for
 from mm_datamodule.errors import ConfigError
@@ -23,6 +22,7 @@ from mm_datamodule.model.trees import check_shareable
 from mm_datamodule.planning import PlanSettings, longest_sample
 from mm_datamodule.run.settings import Batching, Collator, Settings, Split
 from mm_datamodule.sources import open_source
+from mm_datamodule.types.budgets import VideoBudget
 
 
 class ConfiguredData:

@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from mm_datamodule.digests import digest
 from mm_datamodule.index.selection import Selection, as_listed
 from mm_datamodule.index.table import SampleTable
 from mm_datamodule.planning import PlanSettings, Steps
@@ -18,6 +17,7 @@ from mm_datamodule.run.course import Course, StepLimit
 from mm_datamodule.run.stages import match_standings
 from mm_datamodule.run.standing import Origin, Standing
 from mm_datamodule.run.tally import Tally
+from mm_datamodule.storage.digests import digest
 
 _STEPS_AT_A_TIME = 64
 

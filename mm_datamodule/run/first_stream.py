@@ -9,10 +9,10 @@ from itertools import takewhile
 
 import numpy as np
 
-from mm_datamodule.digests import digest
 from mm_datamodule.index.selection import SelectedShare, Selection
 from mm_datamodule.planning import PlanSettings
 from mm_datamodule.planning.first import FirstPlanner, Group, SampleSizes
+from mm_datamodule.storage.digests import digest
 
 
 class FirstDraws:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mm_datamodule.digests import digest
 from mm_datamodule.index.table import SampleTable
 from mm_datamodule.run.standing import Standing
+from mm_datamodule.storage.digests import digest
 
 
 class Identity(NamedTuple):

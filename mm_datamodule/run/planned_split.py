@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-from mm_datamodule.conversation import MEDIA_KINDS, MediaKind
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.index.bad_rows import log_summary, write_report
 from mm_datamodule.index.build import build_index
@@ -14,7 +13,6 @@ from mm_datamodule.index.fitting import Fate
 from mm_datamodule.index.row_lists import SavedRows, as_rows, without
 from mm_datamodule.index.table import SampleTable
 from mm_datamodule.model.trees import check_shareable
-from mm_datamodule.notices import WEIGHTED
 from mm_datamodule.planning import PLANNER_VERSION, PlanSettings
 from mm_datamodule.planning.epochs import LEAST_WINDOW
 from mm_datamodule.run.configured_data import ConfiguredData
@@ -22,14 +20,15 @@ from mm_datamodule.run.course import Course
 from mm_datamodule.run.first_course import FirstCourse
 from mm_datamodule.run.identity import Recognised
 from mm_datamodule.run.launch import Launch
-from mm_datamodule.run.old_reading import old_readings
 from mm_datamodule.run.ranks import is_first_process
 from mm_datamodule.run.settings import Split
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.run.stages import StagedCourse
 from mm_datamodule.run.standing import Origin, SavedCourse
 from mm_datamodule.run.trial import try_mixed_batch
-from mm_datamodule.text import counted
+from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
+from mm_datamodule.types.notices import WEIGHTED
+from mm_datamodule.types.text import counted
 
 PADDED_INSTEAD = (
     'This model cannot take a pair as a tree, so both sides are padded, as with batching="bucket", in twice the slots.'
@@ -91,13 +90,7 @@ class PlannedSplit(OpenSplit):
         reporting = is_first_process() and self.table.has_bad_rows
         if reporting and not self.report.exists():
             write_report(self.report, self.table.bad_rows())
-        try:
-            super().check()
-        except DataError as error:  # a Trainer loads its checkpoint only after this, so a resume cannot be told apart
-            if not (corrected := old_readings(self).values()):
-                raise
-            lines = [f"{error}\nIf this run goes on from a checkpoint of mm_datamodule 0.1.0:", *map(str, corrected)]
-            raise DataError("\n  ".join(lines)) from None
+        super().check()
         if reporting:
             log_summary([census.bad_rows for census in self.table.censuses], self.report)
         return self

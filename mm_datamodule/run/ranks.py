@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mm_datamodule.errors import ConfigError, DataError, UserError
-from mm_datamodule.workers import own_cores
+from mm_datamodule.index.workers import own_cores
 
 T = TypeVar("T")
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from mm_datamodule.conversation import MEDIA_KINDS, Conversation, MediaKind
+from mm_datamodule.encoding.export.processor import Example, ServedProcessor
 from mm_datamodule.encoding.families import Family
 from mm_datamodule.encoding.options import EncodeOptions
-from mm_datamodule.encoding.serving import Example, ServedProcessor
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.planning.steps import keys_of
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.sources.source import StreamedRow, result_or_error
+from mm_datamodule.types.conversation import MEDIA_KINDS, Conversation, MediaKind
 
 _SAMPLES_OF_A_KIND = 32
 _STREAMED_ROWS = 256  # of each dataset

@@ -8,14 +8,14 @@ from typing import Any, Literal, TypeAlias, TypeVar, get_args, get_origin, get_t
 import torch
 
 from mm_datamodule.batching.divisors import LossMean
-from mm_datamodule.budgets import ImageBudget, VideoBudget
-from mm_datamodule.checks import is_number
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.bad_rows import BadRowPolicy
 from mm_datamodule.index.fitting import Overlong
 from mm_datamodule.mixture.values import as_number
 from mm_datamodule.planning.settings import WeightBy
 from mm_datamodule.standalone.groups import calculate_num_micro_batches
+from mm_datamodule.types.budgets import ImageBudget, VideoBudget
+from mm_datamodule.types.checks import is_number
 
 Batching: TypeAlias = Literal["pack", "pad", "bucket", "stream"]
 Objective: TypeAlias = Literal["sft", "preference"]

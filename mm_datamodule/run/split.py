@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from mm_datamodule.conversation import MediaKind
-from mm_datamodule.digests import digest
 from mm_datamodule.index.cache import report_path
+from mm_datamodule.index.workers import usable_cores
 from mm_datamodule.run.configured_data import ConfiguredData
 from mm_datamodule.run.launch import Launch
 from mm_datamodule.run.settings import Split
-from mm_datamodule.workers import usable_cores
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.conversation import MediaKind
 
 _MOST_DEFAULT_WORKERS = 8
 
@@ -21,7 +21,6 @@ class OpenSplit(ABC):
     """One split of one run. Training and `inspect` both ask this object, so they cannot disagree."""
 
     planner: int  # the version of its order
-    began_under_0_1_0 = False  # whether it goes on from a checkpoint of that release
 
     def __init__(self, configured: ConfiguredData, name: Split, launch: Launch) -> None:
         self.configured, self.name, self.launch = configured, name, launch

@@ -14,12 +14,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.budgets import ImageBudget, VideoBudget
 from mm_datamodule.index.fitting import LengthRules
 from mm_datamodule.index.survey import Recipe
 from mm_datamodule.mixture import RowSet
 from mm_datamodule.planning.lanes import Progress, Route
 from mm_datamodule.planning.lines import Sorting
+from mm_datamodule.types.budgets import ImageBudget, VideoBudget
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -23,7 +23,7 @@ from mm_datamodule.run.run import Run
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.run.standing import Origin, SavedCourse
 from mm_datamodule.run.tally import LostLineError
-from mm_datamodule.text import counted
+from mm_datamodule.types.text import counted
 
 STATE_KEY = "mm_datamodule"  # marks our state, under whichever class name Lightning files it, and holds its version
 STATE_VERSION = 2  # 1 lacks "course" and "bookmark"
@@ -90,7 +90,6 @@ def restore(run: Run, state: Mapping[str, Any], left_out_before: SavedRows) -> N
             f"The data goes on as if it were unchanged, since its token counts are the same:{_listed(edits)}\n"
             'To have those datasets start afresh, set on_changed_data="continue".'
         )
-    train.began_under_0_1_0 = "reading" not in state
     return run.position.resume_at(state["epoch"], state["step"], state["total_steps"])
 
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.selection import SelectedShare
 from mm_datamodule.mixture import RowSet
@@ -20,6 +19,7 @@ from mm_datamodule.planning import PlanSettings
 from mm_datamodule.planning.arrays import Ints
 from mm_datamodule.planning.order import shuffled
 from mm_datamodule.planning.rates import Claim, apportion
+from mm_datamodule.storage.digests import digest
 
 _MOST_DRAWS = 2**62
 _DRAWS_AT_ONCE = 256

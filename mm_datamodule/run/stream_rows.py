@@ -7,16 +7,16 @@ from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
 
-from mm_datamodule.conversation import ParsedRow
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.index.selection import Part, SelectedShare, Selection
-from mm_datamodule.layout import Layout
 from mm_datamodule.planning import PlanSettings
 from mm_datamodule.run.first_stream import FirstDraws
 from mm_datamodule.run.stream_draws import Draws
 from mm_datamodule.sources.read_ahead import RowsAhead
 from mm_datamodule.sources.source import result_or_error
+from mm_datamodule.types.conversation import ParsedRow
+from mm_datamodule.types.layout import Layout
 
 _REMOTE_ROWS_AT_ONCE = 64
 

@@ -7,8 +7,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mm_datamodule.conversation import Conversation, EncodedRow, MediaKind
-from mm_datamodule.digests import digest
 from mm_datamodule.encoding.families import Family
 from mm_datamodule.errors import DataError
 from mm_datamodule.index.measure import OpenDataset
@@ -18,6 +16,8 @@ from mm_datamodule.run.first_stream import FirstDraws, first_mixture_digest
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.run.stream_draws import Draws
 from mm_datamodule.run.stream_rows import RowStream
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.conversation import Conversation, EncodedRow, MediaKind
 
 STREAM_VERSION = 2  # of the rows' order. A state has it as "planner", and 1 is that of release 0.1.0.
 _BOOKMARKS_KEPT = 4  # a Trainer reads ahead, so the newest may be of a step that is not yet complete

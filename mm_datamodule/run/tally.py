@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import DataError
 from mm_datamodule.index.shelf import Draft, Unsorted
 from mm_datamodule.index.survey import IndexedDataset, Survey
@@ -17,6 +16,7 @@ from mm_datamodule.planning.arrays import Ints
 from mm_datamodule.planning.lanes import Progress
 from mm_datamodule.planning.lines import Line, Units
 from mm_datamodule.run.standing import Counted, Record, Walked
+from mm_datamodule.storage.digests import digest
 
 _BLOCK = 1 << 18
 _FOLLOW_THE_SETTINGS = ("image", "video", "exact_tokens")

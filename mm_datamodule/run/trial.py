@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from mm_datamodule.conversation import MEDIA_KINDS
 from mm_datamodule.encoding.encoder import Encoder
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.index.table import SampleTable
 from mm_datamodule.planning.steps import SampleKey, keys_of
+from mm_datamodule.types.conversation import MEDIA_KINDS
 
 _SAMPLES_OF_A_KIND = 5
 

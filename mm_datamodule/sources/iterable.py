@@ -14,13 +14,13 @@ from typing import Any
 
 from torch.utils.data._utils import worker  # private: the only place where get_worker_info() can be overruled
 
-from mm_datamodule.conversation import EncodedRow
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.global_random import GlobalRandom
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.containers.objects import without_decoding
 from mm_datamodule.sources.source import Source, StreamedRow, result_or_error
-from mm_datamodule.sources.transform import KEEPS_NONE, RowReader
+from mm_datamodule.sources.user_code.global_random import GlobalRandom
+from mm_datamodule.sources.user_code.transform import KEEPS_NONE, RowReader
+from mm_datamodule.types.conversation import EncodedRow
 
 
 class IterableSource(Source):

@@ -9,22 +9,22 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from mm_datamodule.cache_file import UnwritableCacheError
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.mixture.user_function import UserFunction
-from mm_datamodule.sources.archives import MediaArchive, open_archive
-from mm_datamodule.sources.code_digest import code_digest
-from mm_datamodule.sources.columns import check_column_names, columns_in_use, has_column
+from mm_datamodule.sources.containers.archives import MediaArchive, open_archive
 from mm_datamodule.sources.containers.base import Container
+from mm_datamodule.sources.containers.data_file import DataFile, note_in_cache
 from mm_datamodule.sources.containers.objects import choose_split, open_hub, rows_of_object
-from mm_datamodule.sources.data_file import DataFile, note_in_cache
-from mm_datamodule.sources.file_set import open_files
-from mm_datamodule.sources.locations import find_files
+from mm_datamodule.sources.finding.file_set import open_files
+from mm_datamodule.sources.finding.locations import find_files
+from mm_datamodule.sources.parsing.columns import check_column_names, columns_in_use, has_column
 from mm_datamodule.sources.source import Source
-from mm_datamodule.sources.transform import KEEPS_NONE, RowReader, TransformedRows
-from mm_datamodule.sources.user_class import build_dataset, rows_digest
+from mm_datamodule.sources.user_code.code_digest import code_digest
+from mm_datamodule.sources.user_code.transform import KEEPS_NONE, RowReader, TransformedRows
+from mm_datamodule.sources.user_code.user_class import build_dataset, rows_digest
+from mm_datamodule.storage.cache_file import UnwritableCacheError
+from mm_datamodule.storage.digests import digest
 
 log = logging.getLogger(__name__)
 PARSER_VERSION = 9  # raise it when the same row would be parsed differently

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Self, TypeAlias
 
-from mm_datamodule.conversation import Conversation, MediaItem, MediaKind, ParsedRow
 from mm_datamodule.errors import BadSampleError, UserError
 from mm_datamodule.media.access import request_for
-from mm_datamodule.prefetch import Prefetcher
-from mm_datamodule.sources.data_file import extension_of
+from mm_datamodule.sources.containers.data_file import extension_of
 from mm_datamodule.sources.source import Source
+from mm_datamodule.storage.prefetch import Prefetcher
+from mm_datamodule.types.conversation import Conversation, MediaItem, MediaKind, ParsedRow
 
 Row: TypeAlias = tuple[Source, int]
 

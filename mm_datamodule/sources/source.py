@@ -10,15 +10,15 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any, TypeAlias
 
-from mm_datamodule.conversation import EncodedRow, ParsedRow
 from mm_datamodule.errors import BadSampleError
-from mm_datamodule.files import is_url
 from mm_datamodule.mixture.spec import DatasetSpec
-from mm_datamodule.prefetch import Request
 from mm_datamodule.sources.containers.base import AmendedRow, Container
-from mm_datamodule.sources.token_fields import TokenColumns
-from mm_datamodule.sources.transform import RowReader
-from mm_datamodule.sources.whole_table import WHOLE_TABLE, is_a_whole_table
+from mm_datamodule.sources.parsing.token_fields import TokenColumns
+from mm_datamodule.sources.parsing.whole_table import WHOLE_TABLE, is_a_whole_table
+from mm_datamodule.sources.user_code.transform import RowReader
+from mm_datamodule.storage.files import is_url
+from mm_datamodule.storage.prefetch import Request
+from mm_datamodule.types.conversation import EncodedRow, ParsedRow
 
 StreamedRow: TypeAlias = tuple[int, ParsedRow | BadSampleError | None]
 _ROWS_COMPARED = 32
@@ -76,7 +76,7 @@ class Source:
             parsed = reader.read(stored, int(row) + self.spec.skip)
         except BadSampleError as error:
             if type(error) is BadSampleError and len(container) == 1 and is_a_whole_table(stored):
-                raise BadSampleError(WHOLE_TABLE, notices=error.notices) from error
+                raise BadSampleError(WHOLE_TABLE) from error
             raise
         if parsed is not None and isinstance(stored, AmendedRow):
             return replace(parsed, notices=parsed.notices + stored.notices)

@@ -19,13 +19,13 @@ from mm_datamodule.batching.collators import (
     require_positive,
 )
 from mm_datamodule.batching.lockstep import in_lockstep, rank_count
-from mm_datamodule.conversation import MEDIA_KINDS, MediaKind
 from mm_datamodule.encoding.fields import GRIDS
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.index.fitting import Fate, LengthRules, fate_of
-from mm_datamodule.sample import IGNORED, Sample
 from mm_datamodule.standalone.spares import SpareSamples
 from mm_datamodule.standalone.unbatching import is_batch, take_apart
+from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
+from mm_datamodule.types.sample import IGNORED, Sample
 
 _BATCH_FIELDS = "mm_datamodule.batch_fields"  # in a sample's extras: what its batch held for no one sample
 

@@ -4,9 +4,9 @@ import torch.distributed as dist
 
 from mm_datamodule.batching.fillers import fillers_for
 from mm_datamodule.batching.lockstep import rank_count
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.rules import BatchRules
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import Sample
 
 
 class SpareSamples:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.fields import (
     GRIDS,
     MEDIA_FIELDS,
@@ -18,6 +17,7 @@ from mm_datamodule.encoding.fields import (
     token_tensors,
 )
 from mm_datamodule.errors import DataError
+from mm_datamodule.types.conversation import MediaKind
 
 _Runs = Sequence[Sequence[tuple[int, int]]]  # for each sample, the runs of one kind's placeholders
 

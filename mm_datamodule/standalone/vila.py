@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mm_datamodule.encoding.fields import token_tensors
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
-from mm_datamodule.sample import IGNORED
 from mm_datamodule.standalone.unbatching import is_batch
+from mm_datamodule.types.sample import IGNORED
 
 _KINDS = ("image", "video", "speech", "sound")
 _SOUND_MASKS = ("sound_feature_masks", "sound_embed_masks")

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mm_datamodule.batching.batch_info import BatchInfo
-from mm_datamodule.digests import digest
 from mm_datamodule.encoding.pretrained import hub_options
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.loss import has_own_loss
 from mm_datamodule.model.pretrained import load_for_training
 from mm_datamodule.model.sample_loss import supervised_loss
 from mm_datamodule.run.settings import Split
+from mm_datamodule.storage.digests import digest
 from mm_datamodule.trainer.export import check_export, export
 from mm_datamodule.trainer.launch import check_strategy
 from mm_datamodule.trainer.lightning_internals import forget_logged, keep_hyperparameters_plain

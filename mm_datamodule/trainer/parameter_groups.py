@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mm_datamodule.checks import is_number
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.parts import parameters_of
+from mm_datamodule.types.checks import is_number
 
 State: TypeAlias = dict[str, Any]
 _WRAPPERS = re.compile(r"\b(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")

@@ -20,8 +20,6 @@ from rich.progress import track
 from torch import Tensor
 
 from mm_datamodule.batching.batch_info import BatchInfo, SampleInfo
-from mm_datamodule.cache_file import CacheFile, UnwritableCacheError
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.loading.batch_log import BatchLog
 from mm_datamodule.loading.loader import SizedLoader
@@ -32,8 +30,10 @@ from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.ranks import gather
 from mm_datamodule.run.run import Run
 from mm_datamodule.run.settings import Split
-from mm_datamodule.text import counted
+from mm_datamodule.storage.cache_file import CacheFile, UnwritableCacheError
+from mm_datamodule.storage.digests import digest
 from mm_datamodule.trainer.strategies import through_strategy
+from mm_datamodule.types.text import counted
 
 log = logging.getLogger(__name__)
 Table: TypeAlias = dict[str, Tensor]  # "rows", in ascending order, and their "log_probs", [rows, 2]

@@ -12,7 +12,6 @@ from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.ranks import on_all_ranks
 from mm_datamodule.run.run import Run
 from mm_datamodule.run.state import LEFT_OUT_KEY, find_state, follow, left_out, restart, restore, start_afresh
-from mm_datamodule.text import counted
 from mm_datamodule.trainer.lightning_internals import (
     Undo,
     correct_step_estimate,
@@ -22,6 +21,7 @@ from mm_datamodule.trainer.lightning_internals import (
     renew_train_loader,
     when_weights_begin_to_move,
 )
+from mm_datamodule.types.text import counted
 
 log = logging.getLogger(__name__)
 _HALF_A_STEP = (

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.loading.loader import LoaderFactory
 from mm_datamodule.run.settings import Split
-from mm_datamodule.sample import IGNORED
+from mm_datamodule.types.sample import IGNORED
 
 
 def loaders_of(module: LightningModule) -> LoaderFactory | None:

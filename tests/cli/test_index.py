@@ -8,7 +8,7 @@ from pyarrow import parquet
 
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.index.measure import OpenDataset
-from mm_datamodule.sources import data_file
+from mm_datamodule.sources.containers import data_file
 from tests.rows import numbered_rows, write_numbered
 from tests.run.support import like_large_data
 

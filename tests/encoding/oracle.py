@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 
 from mm_datamodule import MultimodalDataModule
-from mm_datamodule.budgets import VideoBudget
-from mm_datamodule.conversation import Conversation, MediaItem, Message
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder
 from mm_datamodule.encoding.families import family_for
+from mm_datamodule.types.budgets import VideoBudget
+from mm_datamodule.types.conversation import Conversation, MediaItem, Message
 from tests import tiny
 from tests.rows import write_rows
 from tests.tiny.templates import GLM_TEMPLATE

@@ -11,11 +11,11 @@ import torch
 
 from mm_datamodule.batching.collators import PackingCollator, PaddingCollator
 from mm_datamodule.batching.fillers import fillers_for
-from mm_datamodule.conversation import EncodedRow
 from mm_datamodule.encoding.encoder import EncodeOptions
 from mm_datamodule.encoding.families import media_towers
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.attention import use_packed_attention
+from mm_datamodule.types.conversation import EncodedRow
 from tests import tiny
 from tests.encoding.oracle import (
     END_OF_TURN,

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from mm_datamodule.conversation import Conversation
 from mm_datamodule.encoding.encoder import EncodeOptions, load_encoder
 from mm_datamodule.encoding.pretrained import load_model
+from mm_datamodule.types.conversation import Conversation
 from tests.encoding.oracle import chat, encoder_of, image, published_template
 from tests.encoding.test_labels import TWO_TURNS, WITH_TOOL, chatml, encoder_with, labels_of, text_of, without_loss
 

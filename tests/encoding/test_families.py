@@ -11,12 +11,12 @@ import transformers as hf
 from mm_datamodule import Family, register_family
 from mm_datamodule.batching.collators import PackingCollator, PaddingCollator
 from mm_datamodule.batching.fillers import fillers_for
-from mm_datamodule.conversation import EncodedRow
 from mm_datamodule.encoding import families
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder, load_encoder
 from mm_datamodule.encoding.families import family_for, media_towers
 from mm_datamodule.encoding.families.unlisted import Unlisted
 from mm_datamodule.errors import BadSampleError, ConfigError
+from mm_datamodule.types.conversation import EncodedRow
 from tests import tiny
 from tests.encoding.oracle import OPTIONS, chat, encoder_of, image, stock_fields, unlike_conversations, video
 

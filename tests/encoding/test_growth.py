@@ -8,14 +8,14 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import Conversation, Message
-from mm_datamodule.encoding import media
 from mm_datamodule.encoding.encoder import EncodeOptions, load_encoder
+from mm_datamodule.encoding.media import items as media
 from mm_datamodule.encoding.text import answers
 from mm_datamodule.encoding.text.template import Template
 from mm_datamodule.encoding.text.tokens import TextTokenizer
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import Conversation, Message
 from tests import rows, tiny
 from tests.encoding.oracle import (
     chat,

@@ -2,9 +2,9 @@
 
 import pytest
 
-from mm_datamodule.conversation import Message
 from mm_datamodule.encoding.text.template import Template
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.conversation import Message
 from tests import tiny
 
 

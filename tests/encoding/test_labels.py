@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
-from mm_datamodule.conversation import Conversation, EncodedRow, Message
 from mm_datamodule.encoding.encoder import EncodeOptions, load_encoder
 from mm_datamodule.encoding.text.template import Template
 from mm_datamodule.errors import BadSampleError, ConfigError
+from mm_datamodule.types.conversation import Conversation, EncodedRow, Message
 from tests import tiny
 from tests.encoding.oracle import (
     END_OF_TURN,

@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from mm_datamodule.batching.collators import PackingCollator
-from mm_datamodule.budgets import ImageBudget, VideoBudget
-from mm_datamodule.conversation import MediaItem
-from mm_datamodule.encoding import media
 from mm_datamodule.encoding.encoder import EncodeOptions, load_encoder
+from mm_datamodule.encoding.media import items as media
 from mm_datamodule.errors import BadSampleError, ConfigError, MissingMediaError
+from mm_datamodule.types.budgets import ImageBudget, VideoBudget
+from mm_datamodule.types.conversation import MediaItem
 from tests import tiny
 from tests.encoding.oracle import chat, encoder_of, image, sound, stock_fields, video
 from tests.media_files import frame_number, write_audio, write_image, write_video

@@ -7,13 +7,13 @@ import torch
 
 from mm_datamodule import Family, PackingCollator, PaddingCollator, use_packed_attention
 from mm_datamodule.batching.fillers import fillers_for
-from mm_datamodule.budgets import Limits, VideoBudget
-from mm_datamodule.conversation import EncodedRow, MediaItem
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.inspection.verification import verify_packing
 from mm_datamodule.media.audio import load_audio
 from mm_datamodule.media.video import load_video
+from mm_datamodule.types.budgets import Limits, VideoBudget
+from mm_datamodule.types.conversation import EncodedRow, MediaItem
 from tests import rows, tiny
 from tests.encoding.oracle import OPTIONS, RATE, chat, data_of, encoder_of, first_batch, image, sound, video
 from tests.encoding.test_conformance import close

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from mm_datamodule import PackingCollator, PaddingCollator, use_packed_attention
-from mm_datamodule.budgets import ImageBudget
-from mm_datamodule.conversation import ItemSettings, MediaItem
 from mm_datamodule.encoding.encoder import Encoder
 from mm_datamodule.encoding.families import family_for
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.budgets import ImageBudget
+from mm_datamodule.types.conversation import ItemSettings, MediaItem
 from tests import tiny
 from tests.encoding.oracle import (
     OPTIONS,

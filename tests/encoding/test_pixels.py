@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.multiprocessing
 
-from mm_datamodule.encoding.pixels import copied, joined
+from mm_datamodule.encoding.media.pixels import copied, joined
 
 
 @pytest.mark.parametrize("side", [4, 1024])

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from mm_datamodule import show_sample
-from mm_datamodule.conversation import Conversation, Message
 from mm_datamodule.encoding.encoder import EncodeOptions, load_encoder
 from mm_datamodule.encoding.text.special import OTHER_MODELS_TURNS, STAYED_TEXT
 from mm_datamodule.errors import BadSampleError, ConfigError
-from mm_datamodule.notices import SPELT_TOKENS
+from mm_datamodule.types.conversation import Conversation, Message
+from mm_datamodule.types.notices import SPELT_TOKENS
 from tests import rows, tiny
 from tests.encoding.oracle import (
     END_OF_TURN,

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from mm_datamodule.budgets import ImageBudget, VideoBudget
-from mm_datamodule.conversation import ItemSettings, MediaItem
 from mm_datamodule.encoding.encoder import EncodeOptions
-from mm_datamodule.encoding.media import SIZE_IS_FIXED
+from mm_datamodule.encoding.media.items import SIZE_IS_FIXED
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.budgets import ImageBudget, VideoBudget
+from mm_datamodule.types.conversation import ItemSettings, MediaItem
 from tests.encoding.oracle import chat, data_of, encoder_of, first_batch, image, stock_fields, video
 from tests.media_files import frame_number, write_image, write_video
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.errors import DataError
-from mm_datamodule.layout import cut_lengths
+from mm_datamodule.types.layout import cut_lengths
 from tests.media_files import write_image
 from tests.rows import chat, chat_rows, ids_in, numbered_rows, write_chats, write_rows
 

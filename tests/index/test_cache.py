@@ -7,10 +7,10 @@ import pytest
 from PIL import ImageFile
 
 from mm_datamodule import MultimodalDataModule
-from mm_datamodule.array_file import ArrayFile, ArrayWriter
 from mm_datamodule.errors import DataError
 from mm_datamodule.index import cache
 from mm_datamodule.index.measure import OpenDataset
+from mm_datamodule.storage.array_file import ArrayFile, ArrayWriter
 from tests.media_files import write_video
 from tests.processes import on_ranks, outcomes_of_ranks
 from tests.rows import chat, ids_in, write_chats, write_numbered, write_rows

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from mm_datamodule import MultimodalDataModule, inspect_data
-from mm_datamodule.notices import Notice
-from mm_datamodule.sources.rows import RowParser
+from mm_datamodule.sources.parsing.rows import RowParser
+from mm_datamodule.types.notices import Notice
 from tests.rows import numbered_rows, write_rows
 
 

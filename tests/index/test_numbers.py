@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mm_datamodule.array_file import ArrayFile, DamagedFileError
 from mm_datamodule.errors import BadSampleError, MediaError
 from mm_datamodule.index.fitting import Fate, LengthRules, fit_rows
 from mm_datamodule.index.marks import Marks
 from mm_datamodule.index.numbers import MeasuredRow, RowIndex
 from mm_datamodule.index.stored import Outline, StoredIndex
-from mm_datamodule.layout import Layout
+from mm_datamodule.storage.array_file import ArrayFile, DamagedFileError
+from mm_datamodule.types.layout import Layout
 
 ROWS = 120
 

@@ -9,7 +9,8 @@ import pytest
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.datamodule import imagined_run
 from mm_datamodule.index import build
-from mm_datamodule.sources import data_file, known_folders
+from mm_datamodule.sources.containers import data_file
+from mm_datamodule.sources.finding import known_folders
 from tests.media_files import write_image
 from tests.rows import chat, write_rows
 

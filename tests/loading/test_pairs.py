@@ -16,7 +16,7 @@ from mm_datamodule import (
     verify_packing,
 )
 from mm_datamodule.encoding.families import Family
-from mm_datamodule.encoding.media import MediaEncoder
+from mm_datamodule.encoding.media.items import MediaEncoder
 from mm_datamodule.errors import ConfigError, DataError
 from tests import tiny
 from tests.media_files import write_audio, write_image, write_video

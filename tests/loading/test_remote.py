@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from benchmarks.servers import web_server
-from mm_datamodule import MultimodalDataModule, files, prefetch
+from mm_datamodule import MultimodalDataModule
 from mm_datamodule.errors import DataError
+from mm_datamodule.storage import files, prefetch
 from tests.media_files import write_image
 from tests.rows import chat, write_rows
 from tests.sources.rows import tar_bytes, zip_bytes

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mm_datamodule import MultimodalDataModule, inspect_data, show_step, use_packed_attention, verify_packing
-from mm_datamodule.encoding.media import MediaEncoder
+from mm_datamodule.encoding.media.items import MediaEncoder
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.media import fingerprint
 from tests import tiny
@@ -104,7 +104,7 @@ def test_videos_that_differ_only_where_the_index_does_not_read_are_never_mixed_u
     frames = [[write_image(tmp_path / f"{n}{k}.png", seed=n) and f"{n}{k}.png" for k in range(2)] for n in range(2)]
     real = fingerprint.fingerprint
     monkeypatch.setattr(
-        "mm_datamodule.encoding.same_media.fingerprint",
+        "mm_datamodule.encoding.media.same_media.fingerprint",
         lambda source, limits, sampled: 0 if sampled else real(source, limits),
     )
     data = data_of(write_rows(tmp_path / "rows.jsonl", [video_row("a", names) for names in frames]))

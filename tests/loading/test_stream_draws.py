@@ -9,12 +9,12 @@ import pytest
 
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.datamodule import imagined_run
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.selection import Part, SelectedShare
 from mm_datamodule.mixture import RowSet
 from mm_datamodule.planning import PlanSettings
 from mm_datamodule.run.stream_draws import Draws
+from mm_datamodule.storage.digests import digest
 from tests.rows import ids_in, write_numbered
 
 

@@ -12,11 +12,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from benchmarks import workloads
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.batching.buffer import PackBuffer
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import DataError
 from mm_datamodule.loading import streamed_steps
 from mm_datamodule.run.bookmark import RankPosition, WorkerPosition
 from mm_datamodule.sources.source import Source
+from mm_datamodule.storage.digests import digest
 from tests.lightning_parts import Toy, quiet_trainer, weights
 from tests.processes import on_ranks
 from tests.rows import chat, ids_in, numbered_rows, sentence, write_numbered, write_rows

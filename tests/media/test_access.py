@@ -12,13 +12,13 @@ import fsspec
 import numpy as np
 import pytest
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.errors import DataError, MediaError, MissingMediaError
 from mm_datamodule.media import access
 from mm_datamodule.media.audio import load_audio, probe_audio
 from mm_datamodule.media.image import load_image, probe_image
 from mm_datamodule.media.video import load_video, probe_video
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import MediaItem
 from tests.media_files import write_audio, write_image, write_video
 
 LIMITS = Limits(max_image_pixels=10**6, max_clip_seconds=60)
@@ -136,7 +136,7 @@ def test_a_playlist_cannot_open_another_file(tmp_path, monkeypatch, kind, name, 
 def test_ffmpeg_is_imported_on_first_use_and_starts_no_thread(tmp_path):
     script = """if True:
         import os, sys
-        from mm_datamodule.budgets import Limits
+        from mm_datamodule.types.budgets import Limits
         from mm_datamodule.media import audio, image, video
         assert "av" not in sys.modules
         import av

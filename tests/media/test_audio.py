@@ -4,10 +4,10 @@ import av
 import numpy as np
 import pytest
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.errors import MediaError
 from mm_datamodule.media.audio import load_audio, probe_audio
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import MediaItem
 from tests.media_files import copy_cut, tone, write_audio, write_video
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.media.fingerprint import fingerprint
+from mm_datamodule.types.budgets import Limits
 from tests.media_files import noise
 
 CONTENT = np.random.default_rng(0).bytes(1_000_000)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.errors import MediaError
 from mm_datamodule.media.image import load_image, probe_image
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import MediaItem
 from tests.media_files import noise, write_image
 
 

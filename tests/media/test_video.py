@@ -6,11 +6,11 @@ import av
 import numpy as np
 import pytest
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.errors import MediaError, MissingMediaError
 from mm_datamodule.media import access
 from mm_datamodule.media.video import VideoHeader, load_video, probe_video
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import MediaItem
 from tests.media_files import copy_cut, frame_number, noise, numbered_frame, write_audio, write_image, write_video
 
 

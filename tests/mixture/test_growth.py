@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from mm_datamodule.cli.config_files import check_config_files
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.files import count_expansions
 from mm_datamodule.mixture import Registry, resolve_mixture
+from mm_datamodule.storage.files import count_expansions
 
 pytestmark = pytest.mark.timeout(60)
 

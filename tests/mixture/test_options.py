@@ -1,8 +1,8 @@
 import pytest
 
-from mm_datamodule.budgets import ImageBudget, Limits, VideoBudget
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture import DatasetSpec
+from mm_datamodule.types.budgets import ImageBudget, Limits, VideoBudget
 
 
 def test_each_option_reaches_its_field(write, spec_of):

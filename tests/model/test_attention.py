@@ -13,7 +13,7 @@ from mm_datamodule import PackingCollator, PaddingCollator, use_packed_attention
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model import attention, kernels
 from mm_datamodule.model.pack_mask import PackMask
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.sample import Sample
 from tests import tiny
 from tests.batching.samples import assert_close, gradients, logits_alone, processed, text
 from tests.model.trees import moved

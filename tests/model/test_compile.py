@@ -4,7 +4,7 @@ import torch
 from mm_datamodule import PackingCollator
 from mm_datamodule.batching.label_logits import LabelLogits
 from mm_datamodule.model import kernels
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.sample import Sample
 from tests.batching.samples import assert_close, gradients
 from tests.model.test_attention import pair
 from tests.model.test_trees import text_tree

@@ -25,7 +25,7 @@ from mm_datamodule import (
     verify_packing,
 )
 from mm_datamodule.errors import ConfigError, DataError
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.sample import Sample
 from tests import tiny
 from tests.lightning_parts import quiet_trainer, weights
 from tests.media_files import write_audio, write_image, write_video

@@ -14,7 +14,7 @@ from mm_datamodule.encoding.encoder import Encoder
 from mm_datamodule.encoding.families import family_for
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.trees import check_shareable
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.sample import Sample
 from tests.encoding.oracle import OPTIONS, chat, encoder_of, gradients, image, summed_loss
 from tests.tiny.hybrids import TEXT_MODELS, text_model
 

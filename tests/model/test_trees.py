@@ -14,7 +14,7 @@ from mm_datamodule.encoding.families import Family, family_for, media_towers
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.model.pack_mask import PackMask
 from mm_datamodule.model.trees import check_shareable
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.sample import Sample
 from tests import tiny
 from tests.batching.samples import assert_close, gradients, logits_alone, text
 from tests.encoding.oracle import encoder_of

@@ -8,9 +8,9 @@ import pytest
 
 from benchmarks.plans import ArrayPlanner
 from mm_datamodule.index.marks import mark_pair
-from mm_datamodule.layout import Content, Layout
 from mm_datamodule.planning import PlanSettings, PrefixMarks, grow_tree
 from mm_datamodule.planning.lines import SIDE, pair_slots
+from mm_datamodule.types.layout import Content, Layout
 from tests.planning.support import micro_batches
 
 

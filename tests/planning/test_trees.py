@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks.plans import ArrayPlanner, units_of
 from mm_datamodule.index.marks import mark_row
-from mm_datamodule.layout import Content, Layout
 from mm_datamodule.planning import PLANNER_VERSION, PlanSettings, PrefixMarks, grow_tree
+from mm_datamodule.types.layout import Content, Layout
 from tests.planning.support import micro_batches
 
 TURN, PLACEHOLDER = 1, 2

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import mm_datamodule
 from mm_datamodule import FineTuner, MultimodalDataModule, PackingEfficiencyCallback, PreferenceTuner
-from mm_datamodule.budgets import ImageBudget, Limits, VideoBudget
 from mm_datamodule.cli.main import main
 from mm_datamodule.mixture import options
+from mm_datamodule.types.budgets import ImageBudget, Limits, VideoBudget
 from tests import tiny
 from tests.lightning_parts import Toy, quiet_trainer
 from tests.rows import chat, pair, write_numbered, write_rows

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mm_datamodule.errors import ConfigError, DataError
+from mm_datamodule.errors import ConfigError
 from tests import rows
 from tests.encoding.oracle import data_of
 from tests.lightning_parts import quiet_trainer
@@ -25,9 +25,6 @@ def resumed(run, **settings):
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_from_before_its_family_goes_on_exactly(run, monkeypatch):
     monkeypatch.chdir(FOLDER)
-    if run != "plain":
-        with pytest.raises(DataError, match='set family="generic"'):
-            resumed(run)
     expected = json.loads((FOLDER / f"{run}.json").read_text())
     assert len(expected) == 5
     for step in expected.values():

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from mm_datamodule.cache_file import CacheFile, UnwritableCacheError
 from mm_datamodule.errors import DataError
+from mm_datamodule.storage.cache_file import CacheFile, UnwritableCacheError
 from tests.media_files import write_image, write_video
 from tests.rows import chat, numbered_rows, pair_rows, write_chats, write_questions, write_rows
 from tests.run.support import DATASETS, Chatting, Planning, Training, times

@@ -6,9 +6,9 @@ import os
 import tarfile
 import zipfile
 
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.mixture.spec import DatasetSpec
-from mm_datamodule.sources.rows import RowParser
+from mm_datamodule.sources.parsing.rows import RowParser
+from mm_datamodule.types.conversation import MediaItem
 
 
 def chat(question="Q", answer="A", **columns):

@@ -8,12 +8,12 @@ import fsspec
 import numpy as np
 import pytest
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import MediaItem
 from mm_datamodule.errors import ConfigError, DataError, MediaError, MissingMediaError
 from mm_datamodule.media.audio import load_audio
 from mm_datamodule.media.image import load_image
 from mm_datamodule.media.video import load_video
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import MediaItem
 from tests.media_files import write_audio, write_image, write_video
 from tests.sources.rows import chat, tar_bytes, zip_bytes
 

@@ -8,8 +8,7 @@ import sys
 import pytest
 
 from mm_datamodule.errors import DataError
-from mm_datamodule.sources import data_file
-from mm_datamodule.sources.containers import json_rows
+from mm_datamodule.sources.containers import data_file, json_rows
 from tests.sources.rows import answers, chat, numbered, write_jsonl
 
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mm_datamodule.conversation import Conversation, EncodedRow, MediaItem
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.mixture.spec import DatasetSpec
-from mm_datamodule.sources.rows import RowParser
+from mm_datamodule.sources.parsing.rows import RowParser
+from mm_datamodule.types.conversation import Conversation, EncodedRow, MediaItem
 from tests.sources.rows import chat, listed, parse, said, turns
 
 IMAGE = ("image", "a.jpg")

@@ -14,11 +14,11 @@ from fsspec.implementations.local import LocalFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mm_datamodule import files
 from mm_datamodule.errors import DataError
-from mm_datamodule.sources.globs import glob_local
-from mm_datamodule.sources.listing import glob_remote
-from mm_datamodule.sources.locations import find_files
+from mm_datamodule.sources.finding.locations import find_files
+from mm_datamodule.storage import files
+from mm_datamodule.storage.globs import glob_local
+from mm_datamodule.storage.listing import glob_remote
 
 NAMES = ["0.tar", "a/0.tar", "a/1.txt", "a/.2.tar", "a/x/0.tar", "a/x/a/0.tar", "ab/0.tar", "b/x/é 1.tar", ".c/0.tar"]
 PARTS = ["*", "**", "a", "a*", "?", "x", "[ab]", "[!a]*", "*.tar", "0.tar", "[[]b]", "no"]

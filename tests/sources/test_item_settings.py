@@ -1,7 +1,7 @@
 import pytest
 
-from mm_datamodule.conversation import ItemSettings, MediaItem
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.conversation import ItemSettings, MediaItem
 from tests.sources.rows import chat, listed, parse, turns
 
 

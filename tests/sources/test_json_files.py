@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import BadSampleError, DataError
 from mm_datamodule.sources.containers import json_scan
+from mm_datamodule.types.budgets import Limits
 from tests.sources.rows import answers, chat, numbered, write_jsonl
 
 ANSWERS = ['naïve "猫", [x]', "back\\", "a\u2028b\x85c\n{"]

@@ -4,8 +4,9 @@ import time
 import pytest
 
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.sources import data_file, known_folders
-from mm_datamodule.sources.locations import find_files
+from mm_datamodule.sources.containers import data_file
+from mm_datamodule.sources.finding import known_folders
+from mm_datamodule.sources.finding.locations import find_files
 
 
 @pytest.fixture

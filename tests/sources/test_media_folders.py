@@ -6,7 +6,7 @@ import pytest
 
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture.filters import parse_filters
-from mm_datamodule.notices import corrected
+from mm_datamodule.types.notices import corrected
 from tests.sources.rows import answers, chat, turns
 
 

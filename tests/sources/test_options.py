@@ -1,8 +1,8 @@
 import pytest
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture.filters import parse_filters
+from mm_datamodule.types.budgets import Limits
 from tests.sources.rows import answers, chat, numbered, turns, write_jsonl
 
 

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mm_datamodule.errors import BadSampleError
-from mm_datamodule.sources import rows
 from mm_datamodule.sources.dialects import chat as chat_dialect
+from mm_datamodule.sources.parsing import rows
 from tests.sources.rows import chat, listed, parse, said, turns
 
 A, B = ("image", "a.jpg"), ("image", "b.jpg")

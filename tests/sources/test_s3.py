@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.servers import s3_server
-from mm_datamodule import files, servers
 from mm_datamodule.errors import ConfigError, DataError
-from mm_datamodule.sources.listing import glob_remote
+from mm_datamodule.storage import files, servers
+from mm_datamodule.storage.listing import glob_remote
 from tests.sources.rows import answers, chat, numbered, tar_bytes
 
 pytestmark = pytest.mark.slow

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.sources.containers.json_rows import JsonRows
+from mm_datamodule.types.budgets import Limits
 from tests.sources.rows import answers, chat, numbered, turns, write_jsonl
 
 ROWS = [

@@ -4,7 +4,6 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.audioflamingo3 import AudioFlamingo3
 from mm_datamodule.encoding.families.base import Family
 from mm_datamodule.encoding.families.gemma3 import Gemma3
@@ -26,6 +25,7 @@ from mm_datamodule.encoding.families.qwen3_vl import Qwen3VL
 from mm_datamodule.encoding.families.smolvlm import SmolVLM
 from mm_datamodule.encoding.families.unlisted import Unlisted
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.types.conversation import MediaKind
 
 __all__ = ["Family", "family_for", "family_of_processor", "media_towers", "register_family"]
 

@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, Towers
 from mm_datamodule.encoding.families.qwen2_audio import WhisperSounds
-from mm_datamodule.encoding.modality import Modality
+from mm_datamodule.encoding.media.modality import Modality
+from mm_datamodule.types.conversation import MediaKind
 
 
 class AudioFlamingo3(Family):

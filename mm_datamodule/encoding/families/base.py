@@ -10,8 +10,6 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding import architecture, miniature
 from mm_datamodule.encoding.families.described import Description
 from mm_datamodule.encoding.families.named_tokens import (
@@ -23,12 +21,14 @@ from mm_datamodule.encoding.families.named_tokens import (
 )
 from mm_datamodule.encoding.families.stock import StockImages, StockSounds, StockVideos, written_wrappers
 from mm_datamodule.encoding.fields import sample_from_fields
-from mm_datamodule.encoding.modality import Modality
-from mm_datamodule.encoding.pixels import normalise
+from mm_datamodule.encoding.media.modality import Modality
+from mm_datamodule.encoding.media.pixels import normalise
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.sample import EncodedMedia, Sample
-from mm_datamodule.sources.code_digest import code_digest
+from mm_datamodule.sources.user_code.code_digest import code_digest
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import EncodedMedia, Sample
 
 MediaSpan: TypeAlias = tuple[int, int, MediaKind]
 Towers: TypeAlias = Mapping[MediaKind, tuple[str, ...]]

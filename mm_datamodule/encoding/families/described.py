@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.conversation import MEDIA_KINDS, MediaKind
-from mm_datamodule.encoding.modality import AudioModality, MediaView, Modality, VideoModality
+from mm_datamodule.encoding.media.modality import AudioModality, MediaView, Modality, VideoModality
 from mm_datamodule.errors import BadSampleError, ConfigError
+from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
 
 _TRIED_SIDES = (1, 17, 32, 100, 224, 333, 448, 640, 1080, 1920, 4000)
 

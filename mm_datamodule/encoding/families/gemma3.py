@@ -7,11 +7,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, Towers
-from mm_datamodule.encoding.modality import MediaView, Modality
-from mm_datamodule.encoding.pixels import RAW
-from mm_datamodule.sample import Sample
+from mm_datamodule.encoding.media.modality import MediaView, Modality
+from mm_datamodule.encoding.media.pixels import RAW
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import Sample
 
 
 class CroppedImages(Modality):

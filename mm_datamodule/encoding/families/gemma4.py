@@ -8,15 +8,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.budgets import VideoBudget
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, Towers
 from mm_datamodule.encoding.families.gemma3 import with_running_positions
-from mm_datamodule.encoding.modality import AudioModality, FixedCountVideos, MediaView, Modality
-from mm_datamodule.encoding.pixels import resize
+from mm_datamodule.encoding.media.modality import AudioModality, FixedCountVideos, MediaView, Modality
+from mm_datamodule.encoding.media.pixels import resize
 from mm_datamodule.encoding.rules import join_tensors, pad_to
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.budgets import VideoBudget
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import Sample
 
 _FEWEST_TOKENS = 4  # with fewer, the processor's rounding can leave an image no token at all
 _STOCK_TOKENS = (70, 140, 280, 560, 1120)  # the only budgets that the processors take

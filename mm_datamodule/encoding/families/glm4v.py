@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.budgets import VideoBudget
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.qwen2_vl import PatchedImages, Qwen2VL, area_setting, within_aspect
 from mm_datamodule.encoding.families.qwen3_vl import TimedVideos
-from mm_datamodule.encoding.modality import MediaView, Modality
-from mm_datamodule.sample import EncodedMedia, Sample
+from mm_datamodule.encoding.media.modality import MediaView, Modality
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.budgets import VideoBudget
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import EncodedMedia, Sample
 
 _MAX_ASPECT = 190  # the processor scales a thin image up, with rounding, before it checks its sides against 200
 

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family
 from mm_datamodule.encoding.families.stock import StockImages
-from mm_datamodule.encoding.modality import MediaView, Modality
+from mm_datamodule.encoding.media.modality import MediaView, Modality
 from mm_datamodule.encoding.text.tokens import BREAK
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import Sample
 
 _WORD = re.compile(rf"[{BREAK}]*[^\s<{BREAK}]")
 

@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, Towers
 from mm_datamodule.encoding.fields import placeholder_runs
-from mm_datamodule.encoding.modality import MediaView, Modality
-from mm_datamodule.encoding.pixels import empty, joined, resize
-from mm_datamodule.sample import EncodedMedia, Sample
+from mm_datamodule.encoding.media.modality import MediaView, Modality
+from mm_datamodule.encoding.media.pixels import empty, joined, resize
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import EncodedMedia, Sample
 
 _LONGEST_EDGE = 4096  # the processor scales no image beyond this
 

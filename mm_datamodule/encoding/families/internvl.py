@@ -7,11 +7,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, Towers
-from mm_datamodule.encoding.modality import FixedCountVideos, MediaView, Modality
-from mm_datamodule.encoding.pixels import RAW, resize
+from mm_datamodule.encoding.media.modality import FixedCountVideos, MediaView, Modality
+from mm_datamodule.encoding.media.pixels import RAW, resize
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.conversation import MediaKind
 
 
 class DynamicTiles(Modality):

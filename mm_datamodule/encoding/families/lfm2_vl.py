@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, Towers
 from mm_datamodule.encoding.families.stock import StockImages
-from mm_datamodule.encoding.modality import MediaView, Modality
-from mm_datamodule.encoding.pixels import RAW, normalise
+from mm_datamodule.encoding.media.modality import MediaView, Modality
+from mm_datamodule.encoding.media.pixels import RAW, normalise
+from mm_datamodule.types.conversation import MediaKind
 
 
 class PaddedPatches(StockImages):

@@ -7,11 +7,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, Towers
-from mm_datamodule.encoding.modality import MediaView, Modality
-from mm_datamodule.encoding.pixels import RAW
-from mm_datamodule.sample import Sample
+from mm_datamodule.encoding.media.modality import MediaView, Modality
+from mm_datamodule.encoding.media.pixels import RAW
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import Sample
 
 _SEGMENT_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 

@@ -8,13 +8,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.budgets import VideoBudget
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, MediaSpan, Towers
-from mm_datamodule.encoding.modality import FixedCountVideos, MediaView, Modality
-from mm_datamodule.encoding.pixels import RAW
+from mm_datamodule.encoding.media.modality import FixedCountVideos, MediaView, Modality
+from mm_datamodule.encoding.media.pixels import RAW
 from mm_datamodule.media.video import VideoHeader
-from mm_datamodule.sample import EncodedMedia, Sample
+from mm_datamodule.types.budgets import VideoBudget
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import EncodedMedia, Sample
 
 _COUNTS = "batch_num_images"
 

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from mm_datamodule.conversation import MEDIA_KINDS, MediaKind
 from mm_datamodule.encoding.fields import TOKEN_TYPES
-from mm_datamodule.encoding.modality import Modality
+from mm_datamodule.encoding.media.modality import Modality
 from mm_datamodule.encoding.text.writer import MediaSpellings
+from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
 
 PlaceholderIds: TypeAlias = dict[MediaKind, list[int]]
 

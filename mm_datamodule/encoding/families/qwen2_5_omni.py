@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Towers
 from mm_datamodule.encoding.families.mrope import Sounds
 from mm_datamodule.encoding.families.qwen2_audio import WhisperSounds
 from mm_datamodule.encoding.families.qwen2_vl import PatchedImages, PatchedVideos, Qwen2VL
-from mm_datamodule.encoding.modality import AudioModality, MediaView, Modality
+from mm_datamodule.encoding.media.modality import AudioModality, MediaView, Modality
 from mm_datamodule.errors import BadSampleError, DataError
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import Sample
 
 _SECONDS = "video_second_per_grid"
 

@@ -7,10 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.qwen2_vl import PatchedVideos, Qwen2VL
-from mm_datamodule.encoding.modality import Modality
+from mm_datamodule.encoding.media.modality import Modality
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.types.conversation import MediaKind
 
 _SECONDS = "second_per_grid_ts"
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, Towers
-from mm_datamodule.encoding.modality import AudioModality, MediaView, Modality
+from mm_datamodule.encoding.media.modality import AudioModality, MediaView, Modality
 from mm_datamodule.encoding.rules import join_tensors
+from mm_datamodule.types.conversation import MediaKind
 
 
 class WhisperSounds(AudioModality):

@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.budgets import VideoBudget
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Family, Towers
 from mm_datamodule.encoding.families.mrope import Block, Sounds, rope_positions
-from mm_datamodule.encoding.modality import MediaView, Modality, VideoModality
-from mm_datamodule.encoding.pixels import copied, normalise, resize
-from mm_datamodule.sample import Sample
+from mm_datamodule.encoding.media.modality import MediaView, Modality, VideoModality
+from mm_datamodule.encoding.media.pixels import copied, normalise, resize
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.budgets import VideoBudget
+from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.sample import Sample
 
 _MAX_ASPECT = 200  # the processors refuse more
 _UNBOUNDED, _IMAGE_TOKENS = 16384, 1280  # the published limit in tokens, and the lower one that Qwen advises

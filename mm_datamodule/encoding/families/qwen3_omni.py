@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm_datamodule.boxes import BoxFormat
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.qwen2_5_omni import Qwen25Omni, VideosWithSound
-from mm_datamodule.encoding.modality import AudioModality, MediaView, Modality
+from mm_datamodule.encoding.media.modality import AudioModality, MediaView, Modality
+from mm_datamodule.types.boxes import BoxFormat
+from mm_datamodule.types.conversation import MediaKind
 
 _CHUNK_FRAMES = 100  # the tower convolves this many at a time
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.qwen2_vl import PatchedVideos, Qwen2VL, area_setting, within_aspect
-from mm_datamodule.encoding.modality import MediaView, Modality
+from mm_datamodule.encoding.media.modality import MediaView, Modality
+from mm_datamodule.types.conversation import MediaKind
 
 _MAX_ASPECT = 190  # the processor rounds a thin frame's sides before it checks them against 200
 _MOST_FRAMES = 4096  # more than any budget takes

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from mm_datamodule.budgets import VideoBudget
-from mm_datamodule.conversation import MediaKind
 from mm_datamodule.encoding.families.base import Towers
 from mm_datamodule.encoding.families.idefics3 import Idefics3
-from mm_datamodule.encoding.modality import MediaView, Modality, VideoModality
+from mm_datamodule.encoding.media.modality import MediaView, Modality, VideoModality
+from mm_datamodule.types.budgets import VideoBudget
+from mm_datamodule.types.conversation import MediaKind
 
 
 class FrameTiles(VideoModality):

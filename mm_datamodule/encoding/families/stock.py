@@ -15,13 +15,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_datamodule.conversation import MediaItem, MediaKind, Message
 from mm_datamodule.encoding.fields import TOKEN_FIELDS
-from mm_datamodule.encoding.modality import AudioModality, MediaView, Modality, VideoModality
+from mm_datamodule.encoding.media.modality import AudioModality, MediaView, Modality, VideoModality
 from mm_datamodule.encoding.rules import join_tensors
 from mm_datamodule.encoding.support import unsupported
 from mm_datamodule.encoding.text.template import Template, try_render
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.conversation import MediaItem, MediaKind, Message
 
 _SURELY_HEARD = 5  # seconds; no processor cuts a sound this short
 

@@ -11,7 +11,7 @@ from mm_datamodule.encoding.families.stock import Call, media_fields
 from mm_datamodule.encoding.fields import TOKEN_FIELDS
 from mm_datamodule.encoding.rules import join_tensors
 from mm_datamodule.errors import DataError
-from mm_datamodule.sample import Sample
+from mm_datamodule.types.sample import Sample
 
 _BEFORE, _AFTER = "a:", "?"
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from mm_datamodule.conversation import Message
 from mm_datamodule.encoding.text.template import SLOT, Render, try_render, with_slots
 from mm_datamodule.encoding.text.tokens import Span, any_of
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.conversation import Message
 
 PROBE = with_slots([Message(role, ("",)) for role in ("user", "assistant", "user", "assistant")])
 _EXCERPT = 8  # answers

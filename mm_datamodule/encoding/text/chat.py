@@ -13,11 +13,11 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from mm_datamodule.conversation import Conversation, Message
 from mm_datamodule.encoding.text.answers import PROBE, AnswerFinder, common_prefix
 from mm_datamodule.encoding.text.template import SLOT, ContentForm, Render, Template, left_out, try_render, with_slots
 from mm_datamodule.encoding.text.tokens import Span
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.types.conversation import Conversation, Message
 
 _MAX_OUTLINES = 2048
 _FEW_MESSAGES = 8

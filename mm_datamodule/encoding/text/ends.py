@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mm_datamodule.conversation import Message
 from mm_datamodule.encoding.text.prepared import PreparedText
 from mm_datamodule.encoding.text.tokens import Span, any_of
-from mm_datamodule.notices import END_TOKEN_ADDED
+from mm_datamodule.types.conversation import Message
+from mm_datamodule.types.notices import END_TOKEN_ADDED
 
 
 class AnswerEnds:

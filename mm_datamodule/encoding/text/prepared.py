@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mm_datamodule.encoding.text.tokenised import TokenisedText
 from mm_datamodule.encoding.text.tokens import BREAK, MediaTokens, Span
-from mm_datamodule.notices import Notice
+from mm_datamodule.types.notices import Notice
 
 
 @dataclass(frozen=True, slots=True)

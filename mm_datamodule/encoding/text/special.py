@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mm_datamodule.conversation import Conversation, Message, map_strings, strings_in
 from mm_datamodule.encoding.text.tokens import BREAK, any_of, cannot_be_text
 from mm_datamodule.errors import BadSampleError
-from mm_datamodule.notices import Notice
+from mm_datamodule.types.conversation import Conversation, Message, map_strings, strings_in
+from mm_datamodule.types.notices import Notice
 
 STAYED_TEXT = Notice(
     "the text spells a special token that marks a turn, an end or a media item, and it stays ordinary text. Set "

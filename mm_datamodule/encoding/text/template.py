@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeAlias
 
 from jinja2 import TemplateError
 
-from mm_datamodule.conversation import MediaKind, Message
 from mm_datamodule.errors import BadSampleError, ConfigError
+from mm_datamodule.types.conversation import MediaKind, Message
 
 # A message's content is always a list of parts, a list only if it has media, or always a string.
 ContentForm: TypeAlias = Literal["lists", "mixed", "strings"]

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer, models
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.encoding.text.tokenised import TokenisedText
 from mm_datamodule.errors import BadSampleError, ConfigError
+from mm_datamodule.types.budgets import Limits
 
 Span: TypeAlias = tuple[int, int]  # half-open
 

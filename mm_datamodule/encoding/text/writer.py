@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from mm_datamodule.conversation import Conversation, EndToken, MediaKind, Message, SpecialTokens
 from mm_datamodule.encoding.text.answers import common_prefix
 from mm_datamodule.encoding.text.chat import ChatRenderer, RenderedChat
 from mm_datamodule.encoding.text.ends import AnswerEnds
@@ -24,7 +23,8 @@ from mm_datamodule.encoding.text.special import (
 from mm_datamodule.encoding.text.template import Template
 from mm_datamodule.encoding.text.tokens import BREAK, Span, TextTokenizer, any_of
 from mm_datamodule.errors import BadSampleError, ConfigError
-from mm_datamodule.notices import SPELT_TOKENS, Notice
+from mm_datamodule.types.conversation import Conversation, EndToken, MediaKind, Message, SpecialTokens
+from mm_datamodule.types.notices import SPELT_TOKENS, Notice
 
 TrainOn: TypeAlias = Literal["assistant", "last_answer", "each_answer", "all"]
 _ONE_ANSWER = ("last_answer", "each_answer")  # the second has made a conversation for each answer before it gets here
@@ -95,18 +95,14 @@ class TextWriter:
             or self._escape(conversation, chat, "auto", prompt) != self._escape_all.escape(conversation)
         ):
             notices = (SPELT_TOKENS,)
-        try:
-            if spelt and chat and special_tokens == "all":
-                refuse_templated(conversation, self._turn_marks, chat.finder.closers)
-            escaped = write_objects(conversation) if write_objects else conversation
-            if spelt or write_objects:
-                escaped = self._escape(escaped, chat, special_tokens, prompt)
-            written = self._chat(escaped, chat, train_on, prompt, end_token) if chat else self._plain(escaped, prompt)
-            if special_tokens == "all" and BREAK in written.text:
-                written = self._with_all_tokens(written)
-        except BadSampleError as error:
-            error.notices += notices
-            raise
+        if spelt and chat and special_tokens == "all":
+            refuse_templated(conversation, self._turn_marks, chat.finder.closers)
+        escaped = write_objects(conversation) if write_objects else conversation
+        if spelt or write_objects:
+            escaped = self._escape(escaped, chat, special_tokens, prompt)
+        written = self._chat(escaped, chat, train_on, prompt, end_token) if chat else self._plain(escaped, prompt)
+        if special_tokens == "all" and BREAK in written.text:
+            written = self._with_all_tokens(written)
         notices += (STAYED_TEXT,) * (special_tokens == "auto" and BREAK in written.text)
         if special_tokens != "none" and self._foreign_mark.search(written.text):
             notices += (OTHER_MODELS_TURNS,)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mm_datamodule.digests import digest
 from mm_datamodule.planning.arrays import (
     Floats,
     Ints,
@@ -23,6 +22,7 @@ from mm_datamodule.planning.first.draws import Draws, Group, SampleSizes, check_
 from mm_datamodule.planning.packing import Packer, checked_lengths
 from mm_datamodule.planning.settings import PlanSettings, longest_sample
 from mm_datamodule.planning.steps import micro_batch_costs
+from mm_datamodule.storage.digests import digest
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

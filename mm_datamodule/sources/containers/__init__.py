@@ -7,10 +7,10 @@ from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.containers.arrow import open_arrow, open_parquet
 from mm_datamodule.sources.containers.base import Container
 from mm_datamodule.sources.containers.csv_rows import CsvRows
+from mm_datamodule.sources.containers.data_file import DataFile, extension_of
 from mm_datamodule.sources.containers.json_object import open_json
 from mm_datamodule.sources.containers.text_rows import TextRows
 from mm_datamodule.sources.containers.webdataset import TarShard
-from mm_datamodule.sources.data_file import DataFile, extension_of
 
 CONTAINERS: dict[str, Callable[[DataFile, DatasetSpec], Container]] = {
     ".jsonl": open_json,

@@ -10,7 +10,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import BadSampleError, DataError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.containers.arrow_batches import (
@@ -21,8 +20,9 @@ from mm_datamodule.sources.containers.arrow_batches import (
     write_table_of_batches,
 )
 from mm_datamodule.sources.containers.base import Container, check_row_size
-from mm_datamodule.sources.data_file import CHUNK_BYTES, DataFile
-from mm_datamodule.sources.values import parse_json
+from mm_datamodule.sources.containers.data_file import CHUNK_BYTES, DataFile
+from mm_datamodule.sources.fields.values import parse_json
+from mm_datamodule.types.budgets import Limits
 
 _MAX_BATCH_ROWS = 8192
 

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from mm_datamodule.array_file import ArrayFile, write_arrays
+from mm_datamodule.storage.array_file import ArrayFile, write_arrays
 
 _MAPPED_FILES = 1024  # a mapping holds no file descriptor
 _OPEN_BATCHES = 64

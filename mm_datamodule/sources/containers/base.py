@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import BadSampleError
-from mm_datamodule.notices import Notice
-from mm_datamodule.prefetch import Request
+from mm_datamodule.storage.prefetch import Request
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.notices import Notice
 
 
 class Container(ABC):

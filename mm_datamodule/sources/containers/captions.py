@@ -13,16 +13,16 @@ from typing import Any
 
 import orjson
 
-from mm_datamodule.background import map_at_once
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
-from mm_datamodule.files import is_url, open_binary
 from mm_datamodule.mixture.spec import DatasetSpec
+from mm_datamodule.sources.containers.data_file import DataFile
 from mm_datamodule.sources.containers.json_rows import JsonRows
 from mm_datamodule.sources.containers.text_rows import decode
-from mm_datamodule.sources.data_file import DataFile
-from mm_datamodule.sources.vocabulary import KIND_OF_EXTENSION
-from mm_datamodule.text import counted
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_EXTENSION
+from mm_datamodule.storage.background import map_at_once
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.storage.files import is_url, open_binary
+from mm_datamodule.types.text import counted
 
 _EXTENSIONS = (".txt", ".TXT", ".caption")
 

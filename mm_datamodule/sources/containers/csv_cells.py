@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.dialects import COLUMNS
-from mm_datamodule.sources.values import parse_json
-from mm_datamodule.sources.vocabulary import KIND_OF_COLUMN
+from mm_datamodule.sources.fields.values import parse_json
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN
+from mm_datamodule.types.budgets import Limits
 
 _TEXT_COLUMNS = frozenset(
     {"instruction", "prompt", "question", "query", "problem", "input", "context", "system", "system_prompt"}

@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TextIO
 
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import BadSampleError, DataError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.containers.csv_cells import Columns
+from mm_datamodule.sources.containers.data_file import DataFile
 from mm_datamodule.sources.containers.spans import Span, SpanRows
 from mm_datamodule.sources.containers.text_rows import decode, open_text
-from mm_datamodule.sources.data_file import DataFile
-from mm_datamodule.text import counted
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.text import counted
 
 _DELIMITERS = ",\t;|"
 _HEAD_LINES = 30  # the header is looked for among these

@@ -11,19 +11,19 @@ from typing import Any, BinaryIO, NamedTuple
 
 import orjson
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.mixture.spec import DatasetSpec
-from mm_datamodule.sources.columns import SYSTEM_COLUMNS
 from mm_datamodule.sources.containers.base import AmendedRow, Container
+from mm_datamodule.sources.containers.data_file import DataFile, extension_of
 from mm_datamodule.sources.containers.json_rows import JsonRows
 from mm_datamodule.sources.containers.text_rows import HEAD_BYTES, open_text
-from mm_datamodule.sources.data_file import DataFile, extension_of
 from mm_datamodule.sources.dialects import COLUMNS
-from mm_datamodule.sources.media_values import media_in
-from mm_datamodule.sources.unread import unread_beside_rows
-from mm_datamodule.sources.values import first_key, is_missing, parse_json
+from mm_datamodule.sources.fields.media_values import media_in
+from mm_datamodule.sources.fields.unread import unread_beside_rows
+from mm_datamodule.sources.fields.values import first_key, is_missing, parse_json
+from mm_datamodule.sources.parsing.columns import SYSTEM_COLUMNS
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.budgets import Limits
 
 _ROW_KEYS = frozenset({*COLUMNS, "text", "input_ids"} - {"source", "target"})
 _FOR_EVERY_ROW = frozenset({*SYSTEM_COLUMNS, "tools", "loss_weight"})

@@ -5,11 +5,11 @@ from typing import Any
 
 from mm_datamodule.errors import DataError
 from mm_datamodule.mixture.spec import DatasetSpec
+from mm_datamodule.sources.containers.data_file import DataFile
 from mm_datamodule.sources.containers.json_scan import scan_values
 from mm_datamodule.sources.containers.spans import Span, SpanRows
 from mm_datamodule.sources.containers.text_rows import HEAD_BYTES, open_text, scan_lines
-from mm_datamodule.sources.data_file import DataFile
-from mm_datamodule.sources.values import parse_json
+from mm_datamodule.sources.fields.values import parse_json
 
 
 class JsonRows(SpanRows):

@@ -3,11 +3,11 @@
 from typing import Any
 
 from mm_datamodule.mixture.spec import DatasetSpec
-from mm_datamodule.notices import corrected
 from mm_datamodule.sources.containers.base import AmendedRow, Container
-from mm_datamodule.sources.data_file import extension_of, file_name
-from mm_datamodule.sources.values import first_of
-from mm_datamodule.sources.vocabulary import KIND_OF_COLUMN, KIND_OF_EXTENSION
+from mm_datamodule.sources.containers.data_file import extension_of, file_name
+from mm_datamodule.sources.fields.values import first_of
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN, KIND_OF_EXTENSION
+from mm_datamodule.types.notices import corrected
 
 _NAME_COLUMNS = tuple(
     prefix + column for prefix in ("", "image_", "video_", "audio_") for column in ("file_name", "file_names")

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.digests import digest
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.containers.arrow import row_of
 from mm_datamodule.sources.containers.base import Container
-from mm_datamodule.sources.data_file import DataFile
+from mm_datamodule.sources.containers.data_file import DataFile
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.budgets import Limits
 
 
 class ObjectRows(Container):

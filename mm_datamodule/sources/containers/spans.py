@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import BinaryIO, TypeAlias
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import DataError
-from mm_datamodule.files import is_url, read_range
 from mm_datamodule.sources.containers.base import Container, check_row_size
-from mm_datamodule.sources.data_file import DataFile
+from mm_datamodule.sources.containers.data_file import DataFile
+from mm_datamodule.storage.files import is_url, read_range
+from mm_datamodule.types.budgets import Limits
 
 Span: TypeAlias = tuple[int, int, int]  # first byte, end, and the number of the row that it belongs to
 _RECORD = struct.Struct("<3q")

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 from mm_datamodule.errors import BadSampleError, DataError
 from mm_datamodule.mixture.spec import DatasetSpec
+from mm_datamodule.sources.containers.data_file import CHUNK_BYTES, DataFile
 from mm_datamodule.sources.containers.spans import Span, SpanRows
-from mm_datamodule.sources.data_file import CHUNK_BYTES, DataFile
 
 HEAD_BYTES = 2**20
 _HEADER_OR_JSON = re.compile(rb'\w+([,;\t|]\w+)+|\[?\{".*')

@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import BadSampleError, DataError
-from mm_datamodule.files import is_url, request_to_read
 from mm_datamodule.mixture.spec import DatasetSpec
-from mm_datamodule.prefetch import Request
 from mm_datamodule.sources.containers.base import Container, check_row_size
+from mm_datamodule.sources.containers.data_file import DataFile
 from mm_datamodule.sources.containers.spans import Span, SpanTable
-from mm_datamodule.sources.data_file import DataFile
-from mm_datamodule.sources.values import parse_json
-from mm_datamodule.sources.vocabulary import KIND_OF_EXTENSION, MEDIA_COLUMNS, WEBDATASET_KEY
+from mm_datamodule.sources.fields.values import parse_json
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_EXTENSION, MEDIA_COLUMNS, WEBDATASET_KEY
+from mm_datamodule.storage.files import is_url, request_to_read
+from mm_datamodule.storage.prefetch import Request
+from mm_datamodule.types.budgets import Limits
 
 _TEXT_EXTENSIONS = ("txt", "text", "cls", "caption", "transcript")
 _row_number = itemgetter(2)

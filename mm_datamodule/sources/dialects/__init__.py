@@ -11,8 +11,8 @@ from mm_datamodule.sources.dialects.question_answer import (
     read_text_as_caption,
 )
 from mm_datamodule.sources.dialects.turns import Dialect, ReadOptions, Turn
-from mm_datamodule.sources.tracked_row import TrackedRow
-from mm_datamodule.sources.values import is_missing
+from mm_datamodule.sources.fields.tracked_row import TrackedRow
+from mm_datamodule.sources.fields.values import is_missing
 
 # A row is read by the first dialect for which it has a key column.
 DIALECTS: tuple[Dialect, ...] = (SOURCE_TARGET, CHAT, CAULDRON, QUESTION_ANSWER, CAPTION, PROBLEM)

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from types import NoneType
 from typing import Any, cast
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import Role
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.dialects.message_keys import TEXT_EXTRAS, read_message_keys, read_tool_calls
 from mm_datamodule.sources.dialects.parts import Reasoning, read_part
 from mm_datamodule.sources.dialects.turns import Dialect, Part, ReadOptions, Turn
-from mm_datamodule.sources.tracked_row import TrackedRow
-from mm_datamodule.sources.unread import check_keys
-from mm_datamodule.sources.values import as_records, as_text, describe, first_key, is_missing
-from mm_datamodule.sources.vocabulary import CHAT_COLUMNS
+from mm_datamodule.sources.fields.tracked_row import TrackedRow
+from mm_datamodule.sources.fields.unread import check_keys
+from mm_datamodule.sources.fields.values import as_records, as_text, describe, first_key, is_missing
+from mm_datamodule.sources.fields.vocabulary import CHAT_COLUMNS
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import Role
 
 _NEEDS_NO_CONTENT = frozenset({*TEXT_EXTRAS, "loss", "weight"})
 

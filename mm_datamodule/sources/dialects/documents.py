@@ -6,9 +6,9 @@ from typing import Any
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.dialects.parts import Reasoning, read_part
 from mm_datamodule.sources.dialects.turns import Part, ReadOptions, Slot, Turn
-from mm_datamodule.sources.tracked_row import TrackedRow
-from mm_datamodule.sources.values import as_records, as_text, describe, is_missing
-from mm_datamodule.sources.vocabulary import KIND_OF_COLUMN
+from mm_datamodule.sources.fields.tracked_row import TrackedRow
+from mm_datamodule.sources.fields.values import as_records, as_text, describe, is_missing
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN
 
 
 def is_list_of_texts(value: Any) -> bool:

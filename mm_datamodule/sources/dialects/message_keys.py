@@ -3,15 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mm_datamodule.budgets import Limits
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.mixture.values import as_loss_weight
-from mm_datamodule.notices import Notice
 from mm_datamodule.sources.dialects.turns import ReadOptions, Turn
-from mm_datamodule.sources.media_values import media_in
-from mm_datamodule.sources.tracked_row import TrackedRow
-from mm_datamodule.sources.unread import check_keys
-from mm_datamodule.sources.values import (
+from mm_datamodule.sources.fields.media_values import media_in
+from mm_datamodule.sources.fields.tracked_row import TrackedRow
+from mm_datamodule.sources.fields.unread import check_keys
+from mm_datamodule.sources.fields.values import (
     as_flag,
     as_records,
     as_text,
@@ -21,7 +19,9 @@ from mm_datamodule.sources.values import (
     is_missing,
     is_nan,
 )
-from mm_datamodule.sources.vocabulary import KIND_OF_COLUMN, REASONING_WORDS
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN, REASONING_WORDS
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.notices import Notice
 
 TEXT_EXTRAS = ("reasoning_content", "name", "tool_call_id")
 _CALL_KEYS = ("tool_calls", "function_call")

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mm_datamodule.conversation import Role
 from mm_datamodule.sources.dialects.message_keys import check_part_loss
 from mm_datamodule.sources.dialects.turns import Part, ReadOptions, Slot
-from mm_datamodule.sources.media_values import media_in
-from mm_datamodule.sources.tracked_row import TrackedRow
-from mm_datamodule.sources.unread import check_keys
-from mm_datamodule.sources.values import as_text, first_key, first_of
-from mm_datamodule.sources.vocabulary import KIND_OF_TAG, REASONING_WORDS
+from mm_datamodule.sources.fields.media_values import media_in
+from mm_datamodule.sources.fields.tracked_row import TrackedRow
+from mm_datamodule.sources.fields.unread import check_keys
+from mm_datamodule.sources.fields.values import as_text, first_key, first_of
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_TAG, REASONING_WORDS
+from mm_datamodule.types.conversation import Role
 
 _TEXT_KEYS = ("content", "value", "text")
 _NEEDED = ("type", *_TEXT_KEYS)

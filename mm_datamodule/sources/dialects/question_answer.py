@@ -4,15 +4,23 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mm_datamodule.conversation import Role
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.dialects.chat import read_messages
 from mm_datamodule.sources.dialects.documents import is_list_of_texts, read_parallel_lists
 from mm_datamodule.sources.dialects.turns import Dialect, ReadOptions, Turn
-from mm_datamodule.sources.tracked_row import TrackedRow
-from mm_datamodule.sources.unread import check_keys
-from mm_datamodule.sources.values import as_records, as_text, describe, first_key, first_of, from_json_text, is_missing
-from mm_datamodule.sources.vocabulary import TAG
+from mm_datamodule.sources.fields.tracked_row import TrackedRow
+from mm_datamodule.sources.fields.unread import check_keys
+from mm_datamodule.sources.fields.values import (
+    as_records,
+    as_text,
+    describe,
+    first_key,
+    first_of,
+    from_json_text,
+    is_missing,
+)
+from mm_datamodule.sources.fields.vocabulary import TAG
+from mm_datamodule.types.conversation import Role
 
 _QUESTIONS = ("instruction", "prompt", "question", "query")
 _ANSWERS = ("output", "response", "completion", "answer")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from mm_datamodule.budgets import Limits
-from mm_datamodule.conversation import MediaItem, MediaKind, Message, Role
-from mm_datamodule.sources.media_items import MediaResolver
-from mm_datamodule.sources.tracked_row import TrackedRow
+from mm_datamodule.sources.fields.media_items import MediaResolver
+from mm_datamodule.sources.fields.tracked_row import TrackedRow
+from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import MediaItem, MediaKind, Message, Role
 
 
 @dataclass(slots=True)

@@ -1,0 +1,1 @@
+"""Reading a row's single values, and keeping account of those that were read."""

@@ -1,0 +1,170 @@
+"""What becomes of the columns and keys that nothing has read: lost media make the row bad, and the rest are listed."""
+
+import os
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from mm_datamodule.sources.fields.media_values import FoundMedia, may_hold_media, media_in
+from mm_datamodule.sources.fields.tracked_row import TrackedRow
+from mm_datamodule.sources.fields.values import is_missing
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_EXTENSION, LIKELY_MEDIA_COLUMNS, SOURCE_KEYS, WEBDATASET_KEY
+from mm_datamodule.types.conversation import MediaItem, MediaKind
+from mm_datamodule.types.notices import Notice
+
+_ID_WORDS = frozenset({"id", "ids", "idx", "index", "uid", "uuid", "guid", "key", "hash", "md5", "sha1", "sha256"})
+_ORIGIN_WORDS = frozenset({"source", "origin", "original", "orig", "meta", "metadata", "dataset", "exif", "title"})
+_LOCATION_WORDS = frozenset({"url", "urls", "uri", "link", "path", "filepath", "file", "filename", "name", "src"})
+_LOCATION_WORDS |= {"fn", "fname", "imgname", "imagename", "imgpath", "imagepath"}
+_MEDIA_WORDS = frozenset({"image", "img", "photo", "video", "audio", "wav"})
+_QUALIFIERS = _MEDIA_WORDS | {"coco", "flickr", "300k", "download", "thumbnail", "local", "full", "relative"}
+_DECORATIONS = frozenset({"avatar", "favicon"})  # of the page that a text was taken from
+_BOOKKEEPING = frozenset(
+    {"source", "data_source", "dataset", "dataset_name", "origin", "url", "license", "licence", "split", "subset"}
+    | {
+        "width",
+        "height",
+        "lang",
+        "language",
+        "date",
+        "created_at",
+        "timestamp",
+        "unnamed: 0",
+        "unnamed:_0",
+        "__index_level_0__",
+    }
+)
+_ONE = {"image": "an image", "video": "a video", "audio": "audio"}
+_WORD = re.compile(r"[A-Z]?[a-z\d]+|[A-Z\d]+")
+
+
+def check_keys(keys: Mapping[str, Any], names: Iterable[str], scope: str, row: TrackedRow) -> None:
+    """Deal with the unread keys of a message or of a part."""
+    for name in names:
+        if is_missing(value := keys[name]):
+            continue
+        found = next(media_in(value), None)
+        if found is None or (scope not in ("message", "text", "texts") and _tells_origin(str(name), same_kind=True)):
+            row.note_unread(str(name), scope, harmless=_is_harmless(str(name)))
+        else:
+            owner = "message" if scope == "message" else "part"
+            cause = f"the key {name!r} of a {owner} holds {_ONE[found.kind]} that would be left out."
+            row.refuse(
+                f'{cause} Give it a part of its own, as in {{"type": "{found.kind}", "path": ...}}.', scope, name
+            )
+
+
+def check_columns(row: TrackedRow, items: Iterable[MediaItem], never_lost: Container[str]) -> None:
+    """Deal with a row's unread columns. `items` are the media that were read."""
+    lost: dict[str, MediaKind] = {}
+    media: list[MediaItem] = []
+    for column, value in row.items():
+        if column in row.read or is_missing(value):
+            continue
+        name = str(column)
+        harmless = _is_harmless(name)
+        if harmless and not _MEDIA_WORDS.isdisjoint(_words(name)):  # with no item, a video_id may be all that names it
+            harmless = bool(media := media or list(items))
+        if may_hold_media(value) and (found := list(media_in(value))):
+            media = media or list(items)
+            others = list(_not_among(found, media))
+            if not others and not any(isinstance(one.source, str) for one in found):
+                continue  # the very bytes that were read, as a WebDataset member has them under two names
+            if others and not (name in never_lost or _is_copy(value, row) or _is_provenance(name, others, media)):
+                lost[name] = others[0].kind
+                continue
+        row.note_unread(name, "row", harmless=harmless or (type(value) is str and _is_copy(value, row)))
+    if lost:
+        refused_before = not media and any(was_taken_for_lost(name, row[name]) for name in lost)
+        row.refuse(_lost_media(lost, row, media), "row", *lost, refused_before=refused_before)
+
+
+def _is_copy(value: Any, row: TrackedRow) -> bool:
+    """Whether a column that was read has the same text."""
+    return type(value) is str and value in [row[name] for name in row.read if type(row.get(name)) is str]
+
+
+def list_scalar_columns(row: TrackedRow) -> None:
+    """List a tokenised row's texts and single numbers. They refuse no row, as a user's collator may read them."""
+    for name, value in row.items():
+        first = value[0] if type(value) is list and value and isinstance(value[0], str) else value
+        if isinstance(first, str | int | float) and name not in row.read and not is_missing(first):
+            row.note_unread(str(name), "row", harmless=_is_harmless(str(name)))
+
+
+def unread_beside_rows(name: str, *, harmless: bool) -> Notice:
+    """Return the notice for a key that a JSON file has beside its list of rows."""
+    harmless = harmless or _is_harmless(name) or name in ("version", "info", "licenses")
+    return Notice(name, "harmless" if harmless else "unread", "file's key", f"file.{name}")
+
+
+def was_taken_for_lost(column: str, value: Any) -> bool:
+    """Whether release 0.1.0 also took this column for lost media."""
+    name = value.get("path") if isinstance(value, Mapping) else value
+    return column in LIKELY_MEDIA_COLUMNS and str(name).rpartition(".")[2].lower() in KIND_OF_EXTENSION
+
+
+def _lost_media(lost: Mapping[str, MediaKind], row: TrackedRow, media: Sequence[MediaItem]) -> str:
+    name, kind = next(iter(lost.items()))
+    names = [place for column in lost if lost[column] == kind for place in _places(column, row.get(column))]
+    first = 1 + any(item.kind == kind for item in media)
+    numbered = [f"{kind}_{number}: {column}" for number, column in enumerate(names, first)]
+    setting = ", ".join(numbered) if first + len(names) > 2 else f"{kind}: {names[0]}"
+    return f"the column {name!r} holds {_ONE[kind]} that would be left out. Set `columns: {{{setting}}}` to read it."
+
+
+def _places(name: str, value: Any) -> list[str]:
+    """Spell where a column holds its media, as `columns` takes it: `meta.photo` for a key of an object."""
+    if not isinstance(value, Mapping) or not value.keys().isdisjoint((*SOURCE_KEYS, "array")):
+        return [name]
+    inner = [key for key in value if str(key).isidentifier() and any(media_in(value[key]))]
+    return [place for key in inner for place in _places(f"{name}.{key}", value[key])] or [name]
+
+
+def _not_among(found: Iterable[FoundMedia], media: Sequence[MediaItem]) -> Iterator[FoundMedia]:
+    sources = [one for item in media for one in (item.source if isinstance(item.source, tuple) else [item.source])]
+    paths = [source for source in sources if isinstance(source, str)]
+    for one in found:
+        if isinstance(one.source, str):
+            # Only the whole name counts, since masks/1.png is not images/1.png.
+            ending = "/" + one.source.replace("\\", "/").removeprefix("./").lstrip("/")
+            is_read = any(path.endswith(ending) or path == one.source for path in paths)
+        else:
+            is_read = any(one.source is each or (type(each) is bytes and each == one.source) for each in sources)
+        if not is_read:
+            yield one
+
+
+def _is_provenance(name: str, found: Sequence[FoundMedia], media: Sequence[MediaItem]) -> bool:
+    """Whether a column only says where the media that were read came from, as `url` beside `image` does."""
+    if _DECORATIONS & _words(name) and all(isinstance(one.source, str) and "://" in one.source for one in found):
+        return True
+    if not media or not all(isinstance(one.source, str | os.PathLike) for one in found):
+        return False
+    kinds = {"image" if isinstance(item.source, tuple) else item.kind for item in media} | {i.kind for i in media}
+    # A frame or a sound may have been taken from a video, so a video's web address is no second item.
+    same_kind = all(one.kind in kinds or (one.kind == "video" and "://" in one.source) for one in found)
+    return _tells_origin(name, same_kind=same_kind)
+
+
+@lru_cache(maxsize=1024)
+def _words(name: str) -> frozenset[str]:
+    return frozenset(word.lower() for word in _WORD.findall(name))
+
+
+@lru_cache(maxsize=1024)
+def _tells_origin(name: str, *, same_kind: bool) -> bool:
+    words = _words(name)
+    if words & {"source", "original", "orig"} and words & {"image", "img", "images"} and not words & _LOCATION_WORDS:
+        return False  # in editing data, `source_image` is an input
+    if not words <= _ID_WORDS | _ORIGIN_WORDS | _LOCATION_WORDS | _QUALIFIERS:
+        return False
+    return bool(words & (_ID_WORDS | _ORIGIN_WORDS)) or (same_kind and bool(words & _LOCATION_WORDS))
+
+
+@lru_cache(maxsize=1024)
+def _is_harmless(name: str) -> bool:
+    words = [word.lower() for word in _WORD.findall(name)]
+    is_id = bool(words) and words[-1] in _ID_WORDS - {"ids", "key"} and not {"answer", "label", "correct"} & {*words}
+    return is_id or name.lower() in _BOOKKEEPING or name in ("", "key", WEBDATASET_KEY, "__url__")

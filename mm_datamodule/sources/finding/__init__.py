@@ -1,0 +1,1 @@
+"""Finding the data files that a dataset's `path` names."""

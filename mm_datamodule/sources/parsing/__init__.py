@@ -1,0 +1,1 @@
+"""Turning a stored row into a Conversation. Start at `rows.py`."""

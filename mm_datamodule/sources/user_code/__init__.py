@@ -1,0 +1,1 @@
+"""Running a user's own code: a dataset's class and its transform."""

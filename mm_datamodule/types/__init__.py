@@ -1,0 +1,1 @@
+"""The plain records that the layers hand to each other."""

@@ -1,0 +1,68 @@
+"""Notices: what a user should know about a row that is used all the same, such as a column that nothing reads.
+
+A row gathers its notices as it is parsed and encoded. They are counted for each dataset, and reported once.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple, Self
+
+_MOST_UNREAD_NAMES = 200  # rows that use their data as keys would otherwise add names without end
+
+
+class Notice(NamedTuple):
+    """Equal notices are counted together, so the text must not quote what differs from row to row."""
+
+    # For a warning, a sentence about one row, with the remedy. Otherwise a name, as `ignore` takes it.
+    text: str
+    # "harmless" is unread too, but only bookkeeping such as an id. "corrected" marks a row that release 0.1.0 read
+    # differently, and is shown only to a run that goes on from a checkpoint of that release. A "fact" is never shown.
+    kind: Literal["warning", "unread", "harmless", "corrected", "fact"] = "warning"
+    place: str = ""  # what the name is, such as "column"; for a correction, the dataset option that takes the text
+    ignore_as: str = ""  # such as "row.fps", where the name alone would also hide something that is read
+
+
+def corrected(name: str) -> Notice:
+    """Return the notice for a row that is read as in release 0.1.0 only if `ignore` has this name."""
+    return Notice(name, "corrected", "ignore")
+
+
+# The row is read as in release 0.1.0 only under `special_tokens: none`.
+SPELT_TOKENS = Notice("none", "corrected", "special_tokens")
+END_TOKEN_ADDED = Notice("none", "corrected", "end_token")  # likewise
+# Some of the row's labels have a loss weight other than 1.
+WEIGHTED = Notice("weighted", "fact")
+# A tokenised row's weight is in the batch too, where a user's own loss may apply it, so no step is stopped for it.
+WEIGHT_IN_THE_BATCH = Notice(
+    "its loss_weight is applied by FineTuner and batch_loss, and not by model(**batch).loss. If you use the first two, "
+    "set `columns: {loss_weight: loss_weight}`. If your code applies it from the batch, set `ignore: [loss_weight]`."
+)
+
+
+class NoticeCounts:
+    """How many of a dataset's rows have each notice, and the first row that has it."""
+
+    def __init__(self, counted: Iterable[tuple[Notice, int, int]] = ()) -> None:
+        self._counts: dict[Notice, tuple[int, int]] = {}
+        for notice, rows, first in counted:
+            self._add(notice, rows, first)
+
+    def __iter__(self) -> Iterator[tuple[Notice, int, int]]:
+        """Yield each notice with its count and its first row."""
+        return ((notice, *numbers) for notice, numbers in self._counts.items())
+
+    def __contains__(self, notice: Notice) -> bool:
+        return notice in self._counts
+
+    @classmethod
+    def join(cls, parts: Iterable[Self]) -> Self:
+        return cls(entry for part in parts for entry in part)
+
+    def add(self, row: int, notices: Iterable[Notice]) -> None:
+        for notice in dict.fromkeys(notices):
+            self._add(notice, 1, row)
+
+    def _add(self, notice: Notice, rows: int, first: int) -> None:
+        if (known := self._counts.get(notice)) is not None:
+            self._counts[notice] = known[0] + rows, min(known[1], first)
+        elif len(self._counts) < _MOST_UNREAD_NAMES or notice.kind not in ("unread", "harmless"):
+            self._counts[notice] = rows, first
