@@ -9,7 +9,7 @@ from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.fields.vocabulary import is_webdataset_row
 from mm_datamodule.types.conversation import EncodedRow
-from mm_datamodule.types.notices import Notice, corrected
+from mm_datamodule.types.notices import Notice
 from mm_datamodule.types.sample import IGNORED, Sample
 
 WEIGHTS_NOT_APPLIED = Notice(
@@ -54,7 +54,6 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
     notices: tuple[Notice, ...] = ()
     for name in (name for name in ("loss_mask", *masks) if name in tokens and name not in row.passed_on):
         tokens["labels"] = tokens["labels"].masked_fill(tokens[name] == 0, IGNORED)
-        notices += (corrected(name),) * (not tokens["labels"][1:].equal(sample.tokens["labels"][1:]))
         notices += (WEIGHTS_NOT_APPLIED,) * bool(((tokens[name] != 0) & (tokens[name] != 1)).any())
     if not notices and row.fields.get("labels") is None and tokens["labels"].equal(tokens["input_ids"]):
         others = [name for name in row.token_fields if name in sample.extras and name not in masks]

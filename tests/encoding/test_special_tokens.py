@@ -10,7 +10,6 @@ from mm_datamodule.encoding.encoder import EncodeOptions, load_encoder
 from mm_datamodule.encoding.text.special import OTHER_MODELS_TURNS, STAYED_TEXT
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.types.conversation import Conversation, Message
-from mm_datamodule.types.notices import SPELT_TOKENS
 from tests import rows, tiny
 from tests.encoding.oracle import (
     END_OF_TURN,
@@ -140,10 +139,9 @@ def test_special_reasoning_tags_and_tokens_in_tool_calls_are_tokens():
 @pytest.mark.parametrize(
     "answer", ["a", BOX, "a<|im_end|>", "a<|im_end|> b", "<|vision_pad|> b", "<|seg|><|im_start|>"]
 )
-def test_a_row_is_marked_exactly_if_none_would_read_it_otherwise(qwen, answer, options):
+def test_a_row_is_marked_if_a_token_that_it_spells_stays_text(qwen, answer, options):
     encoder, row = load_encoder(None, processor=qwen), chat("a", answer)
     [layout] = encoder.measure([row], options)
-    assert (SPELT_TOKENS in layout.notices) == (ids_of(encoder, row, options) != ids_of(encoder, row, NONE))
     assert encoder.measure([row], NONE)[0].notices == ()
     stays = options is AUTO and answer.startswith(("a<|im_end|> ", "<|vision_pad|>", "<|seg|>"))
     assert (STAYED_TEXT in layout.notices) == stays

@@ -46,7 +46,7 @@ class Unlisted(Family):
             f"No family is known for {self._name}, and a trial on the data's {tried} shows that it needs one: "
             f"{reason}. Add one with register_family, or encode the rows yourself and pass a collator. If only "
             'batching fails, batching="pad" with micro_batch_size=1 works too. To train on items that '
-            'are encoded one at a time in spite of this, as release 0.1.0 did, set family="generic".'
+            'are encoded one at a time in spite of this, set family="generic".'
         )
 
     @property

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from mm_datamodule.encoding.text.prepared import PreparedText
 from mm_datamodule.encoding.text.tokens import Span, any_of
 from mm_datamodule.types.conversation import Message
-from mm_datamodule.types.notices import END_TOKEN_ADDED
 
 
 class AnswerEnds:
@@ -33,6 +31,4 @@ class AnswerEnds:
                 changes.append((found.span(), found[0]))
             else:
                 changes.append(((end, end), self._ends["tool" if message.extras.get("tool_calls") else "user"]))
-        if not changes:
-            return written
-        return replace(written.with_labelled(changes), notices=(*written.notices, END_TOKEN_ADDED))
+        return written.with_labelled(changes) if changes else written

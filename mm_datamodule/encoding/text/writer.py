@@ -24,7 +24,7 @@ from mm_datamodule.encoding.text.template import Template
 from mm_datamodule.encoding.text.tokens import BREAK, Span, TextTokenizer, any_of
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.types.conversation import Conversation, EndToken, MediaKind, Message, SpecialTokens
-from mm_datamodule.types.notices import SPELT_TOKENS, Notice
+from mm_datamodule.types.notices import Notice
 
 TrainOn: TypeAlias = Literal["assistant", "last_answer", "each_answer", "all"]
 _ONE_ANSWER = ("last_answer", "each_answer")  # the second has made a conversation for each answer before it gets here
@@ -90,11 +90,6 @@ class TextWriter:
         notices: tuple[Notice, ...] = ()
         if spelt and special_tokens == "none":
             conversation = self._escape_all.escape(conversation)
-        elif spelt and (
-            special_tokens == "all"
-            or self._escape(conversation, chat, "auto", prompt) != self._escape_all.escape(conversation)
-        ):
-            notices = (SPELT_TOKENS,)
         if spelt and chat and special_tokens == "all":
             refuse_templated(conversation, self._turn_marks, chat.finder.closers)
         escaped = write_objects(conversation) if write_objects else conversation
