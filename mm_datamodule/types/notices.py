@@ -26,9 +26,6 @@ def corrected(name: str) -> Notice:
     return Notice(name, "corrected", "ignore")
 
 
-# The row is read as in release 0.1.0 only under `special_tokens: none`.
-SPELT_TOKENS = Notice("none", "corrected", "special_tokens")
-END_TOKEN_ADDED = Notice("none", "corrected", "end_token")  # likewise
 # Some of the row's labels have a loss weight other than 1.
 WEIGHTED = Notice("weighted", "fact")
 # A tokenised row's weight is in the batch too, where a user's own loss may apply it, so no step is stopped for it.

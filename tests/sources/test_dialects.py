@@ -147,7 +147,6 @@ def test_media_that_only_an_answer_has_a_tag_for_do_not_go_into_the_question_una
     with pytest.raises(BadSampleError, match=f"only an answer has the tag {tag}") as refused:
         parse(row)
     assert f'`ignore: ["{tag}"]`' in str(refused.value)
-    assert tag in listed(refused.value, "corrected")
     question, answer = turns(parse(row, ignore=(tag,)))
     assert any(isinstance(part, tuple) and part[0] in tag for part in question)
     assert answer == ["assistant", row["messages"][-1]["content"]]

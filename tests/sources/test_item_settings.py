@@ -37,7 +37,6 @@ def test_an_items_own_settings_are_read(row, settings):
     conversation = parse(row)
     assert [item.settings for item in conversation.media] == [ItemSettings(**settings)]
     assert not listed(conversation, "unread")
-    assert parse(row, ignore=tuple(listed(conversation, "corrected"))).media[0].settings is None
 
 
 @pytest.mark.parametrize("key", ["fps", "sample_fps"])

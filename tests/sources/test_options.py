@@ -135,3 +135,31 @@ def test_the_remedies_for_a_context_and_for_a_false_label_work(parsed):
     assert turns(parsed(row, columns={"input": "context"})) == [["user", "Who?\nBob did it."], ["assistant", "Bob"]]
     both = parse_filters({"label": [True, False]})
     assert turns(parsed(chat(label=False), filters=both)) == [["user", "Q"], ["assistant", "A"]]
+
+
+def test_kept_columns_are_carried_along_and_still_trained_on(parsed):
+    row = {"question": "Q", "answer": "A", "patient": 7, "meta": {"ward": "B"}, "topic": "Hearts and lungs"}
+    conversation = parsed(row, keep=("answer", "meta.ward", "topic"), group_by="patient")
+    assert conversation.columns == {"answer": "A", "meta.ward": "B", "topic": "Hearts and lungs", "patient": 7}
+    assert turns(conversation) == [["user", "Q"], ["assistant", "A"]]
+    assert not conversation.notices
+    assert parsed({"input_ids": [1, 2], "patient": 7}, group_by="patient").columns == {"patient": 7}
+
+
+def test_a_csv_files_kept_columns_may_be_spelt_as_its_header_does(tmp_path, opened):
+    (tmp_path / "rows.csv").write_text("Question,Answer,Patient ID\nQ,007,12\n")
+    conversation = opened(tmp_path / "rows.csv", keep=("Answer",), group_by="Patient ID").read(0)
+    assert conversation.columns == {"Answer": "007", "Patient ID": 12}
+    assert turns(conversation) == [["user", "Q"], ["assistant", "007"]]
+
+
+@pytest.mark.parametrize("options", [{"keep": ("patinet",)}, {"group_by": "patinet"}])
+def test_a_kept_column_that_no_row_has_is_refused(parsed, options):
+    with pytest.raises(ConfigError, match="no row has the column 'patinet'"):
+        parsed(chat(patient=7), **options)
+
+
+def test_a_row_needs_a_value_to_be_grouped_by_but_none_to_be_kept(parsed):
+    assert parsed(chat(patient=None), keep=("patient",)).columns == {"patient": None}
+    with pytest.raises(BadSampleError, match="no value in 'patient', which `group_by` names"):
+        parsed(chat(patient=None), group_by="patient")

@@ -227,7 +227,7 @@ def test_do_not_train_on_this_has_many_spellings(key, no, yes):
 
 
 def test_a_messages_label_counts_only_as_true_or_false():
-    assert listed(parse(answered(label=False)), "corrected") == {"message.label"}
+    assert not parse(answered(label=False)).messages[1].loss
     for label in (0, "positive"):
         row = parse(answered(label=label))
         assert (row.messages[1].loss, listed(row, "unread")) == (True, {"label"})

@@ -15,6 +15,7 @@ from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.dialects import COLUMNS
 from mm_datamodule.sources.fields.values import parse_json
 from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN
+from mm_datamodule.sources.parsing.columns import kept_columns
 from mm_datamodule.types.budgets import Limits
 
 _TEXT_COLUMNS = frozenset(
@@ -35,7 +36,12 @@ class Columns:
         written = [*spec.columns.values(), *(test.column for test in spec.filters)]
         # In `meta.score`, the column is either that or `meta`.
         self._spellings = {_plain(name): name for column in written for name in (column.partition(".")[0], column)}
-        self._ignored = {_plain(name): name for name in spec.ignore}
+        kept = [name for column in kept_columns(spec) for name in (column.partition(".")[0], column)]
+        self._others = {
+            _plain(name): name for name in (*spec.ignore, *kept) if name in spec.ignore or not self.is_known(name)
+        }
+        # A kept column that we read too, such as "Question", needs both spellings.
+        self._copied = {name: self.name(name) for name in kept if self.name(name) != name}
         renamed = {theirs for ours, theirs in spec.columns.items() if ours in _TEXT_COLUMNS}
         self._text = (_TEXT_COLUMNS - set(self._spellings.values())) | renamed
         self._text |= _TEXT_COLUMNS & {test.column for test in spec.filters}
@@ -50,14 +56,16 @@ class Columns:
         """Return a column's name as the dataset's options spell it, or else in lower case with underscores."""
         if heading in self._spellings.values():
             return heading
-        return (self._ignored | self._spellings).get(_plain(heading), _plain(heading))
+        return (self._others | self._spellings).get(_plain(heading), _plain(heading))
 
     def row(self, names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
-        return {
+        row = {
             name or f"column_{number}": self._value(name, cell)
             for number, (name, cell) in enumerate(zip(names, cells, strict=True), 1)
             if name or cell
         }
+        row.update((kept, row[name]) for kept, name in self._copied.items() if name in row)
+        return row
 
     def _value(self, name: str, cell: str) -> Any:
         if not (text := cell.strip()):

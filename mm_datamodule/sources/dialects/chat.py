@@ -49,7 +49,7 @@ def read_messages(messages: Any, row: TrackedRow, options: ReadOptions) -> list[
         if len(message) > 2 or content is None:
             read_message_keys(turn, message, (role_key or "", content_key or ""), row, options)
         if role == "function_call" and turns and _is_trained_alike(turns[-1], turn):
-            _join_call(turns[-1], turn, row)
+            _join_call(turns[-1], turn)
         else:
             turns.append(turn)
     return turns
@@ -57,7 +57,6 @@ def read_messages(messages: Any, row: TrackedRow, options: ReadOptions) -> list[
 
 def _exchange(entry: Mapping[str, Any], row: TrackedRow) -> list[Turn]:
     """Read ms-swift's form of ShareGPT, in which one entry holds both a question and its answer."""
-    row.note_refused_before()
     check_keys(entry, [key for key in entry if key not in ("human", "assistant")], "message", row)
     return [
         Turn("user", [as_text(entry["human"], "the question")]),
@@ -65,11 +64,10 @@ def _exchange(entry: Mapping[str, Any], row: TrackedRow) -> list[Turn]:
     ]
 
 
-def _join_call(answer: Turn, call: Turn, row: TrackedRow) -> None:
+def _join_call(answer: Turn, call: Turn) -> None:
     """ms-swift gives each call a message of its own, where a template wants one turn."""
     answer.extras.setdefault("tool_calls", []).extend(call.extras["tool_calls"])
     if reasoning := call.extras.get("reasoning_content"):
-        row.note_corrected("reasoning_content", "message")
         earlier = answer.extras.get("reasoning_content")
         answer.extras["reasoning_content"] = f"{earlier}\n{reasoning}" if earlier else reasoning
 

@@ -32,7 +32,7 @@ def read_parallel_lists(row: TrackedRow, options: ReadOptions) -> list[Turn]:
     for at, text in enumerate(texts):
         parts += [Slot(KIND_OF_COLUMN[column]) for column in columns if not is_missing(row[column][at])]
         parts.append(as_text(text, "a text"))
-    return _document(parts, "\n", row)
+    return _document(parts, "\n")
 
 
 def read_other_document(row: TrackedRow, options: ReadOptions) -> list[Turn] | None:
@@ -50,17 +50,16 @@ def read_other_document(row: TrackedRow, options: ReadOptions) -> list[Turn] | N
                 )
             places[at].append(item)
         texts = [as_text(sentence, "a text") for sentence in sentences]
-        return _document([part for items, text in zip(places, texts, strict=True) for part in (*items, text)], " ", row)
+        return _document([part for items, text in zip(places, texts, strict=True) for part in (*items, text)], " ")
     if isinstance(entries := row.get("content"), list) and entries and all(isinstance(e, Mapping) for e in entries):
         parts = [read_part(entry, "user", row, options) for entry in entries]
         if None not in parts:
             row.read.add("content")
-            return _document([part for part in parts if part and not isinstance(part, Reasoning)], "", row)
+            return _document([part for part in parts if part and not isinstance(part, Reasoning)], "")
     return None
 
 
-def _document(parts: list[Part], separator: str, row: TrackedRow) -> list[Turn]:
-    row.note_refused_before()
+def _document(parts: list[Part], separator: str) -> list[Turn]:
     joined: list[Part] = []
     for part in filter(None, parts):
         joined += [separator, part] if isinstance(part, str) and joined and isinstance(joined[-1], str) else [part]

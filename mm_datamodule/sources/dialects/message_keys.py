@@ -57,12 +57,9 @@ def read_message_keys(
     for key in REASONING_WORDS if turn.role == "assistant" else ():
         # Some servers return the same reasoning under two names.
         if isinstance(text := left.get(key), str) and turn.extras.setdefault("reasoning_content", text) == text:
-            if "reasoning_content" not in message or message["reasoning_content"] != text:
-                row.note_corrected(key, "message")
             del left[key]
     _read_loss(turn, left, row)
     for key in [key for key in left if key in KIND_OF_COLUMN and any(media_in(left[key]))]:
-        row.note_corrected(key, "message")
         for item in options.media.items(KIND_OF_COLUMN[key], left.pop(key), row):
             turn.media.setdefault(item.kind, []).append(item)
     check_keys(left, left, "message", row)
@@ -74,17 +71,14 @@ def _loss_keys(keys: Mapping[str, Any]) -> list[str]:
 
 
 def _read_loss(turn: Turn, left: dict[str, Any], row: TrackedRow) -> None:
-    read_before = "loss" if "loss" in left else "weight"
     for key in _loss_keys(left):
         if (flag := as_flag(value := left.pop(key))) is None and key in _WEIGHT_KEYS:
-            _read_weight(turn, key, value, row, refused_before=key == read_before and not is_nan(value))
+            _read_weight(turn, key, value, row)
         elif flag is None:
             cause = f"the {key} of a message is {describe(value)}, and only 0 and 1, or false and true, can be applied."
-            row.refuse(cause, "message", key, refused_before=key == read_before)
+            row.refuse(cause, "message", key)
         elif flag != _LOSS_KEYS[key]:
             turn.loss = False
-            if key != read_before:
-                row.note_corrected(key, "message")
         elif key in _TRAIN_KEYS and turn.role != "assistant":
             row.notices.append(_ASKS_FOR_LABELS)
     for key in _SPAN_KEYS:
@@ -99,15 +93,11 @@ def _read_loss(turn: Turn, left: dict[str, Any], row: TrackedRow) -> None:
         row.refuse(cause, "message", "mask")
 
 
-def _read_weight(turn: Turn, key: str, value: Any, row: TrackedRow, *, refused_before: bool) -> None:
+def _read_weight(turn: Turn, key: str, value: Any, row: TrackedRow) -> None:
     if (weight := as_loss_weight(value)) is None:
         cause = f"the {key} of a message is {describe(value)}, and a weight must be a number of at least 0."
-        row.refuse(cause, "message", key, refused_before=refused_before)
+        row.refuse(cause, "message", key)
         return
-    if refused_before:
-        row.note_refused_before()
-    elif weight != 1:
-        row.note_corrected(key, "message")
     turn.loss, turn.weight = turn.loss and weight > 0, turn.weight * (weight or 1)
 
 

@@ -35,7 +35,6 @@ def read_part(entry: Any, role: Role, row: TrackedRow, options: ReadOptions) -> 
     if name in KIND_OF_TAG:
         return _media(entry, name, row, options)
     if name in REASONING_WORDS and role == "assistant":
-        row.note_refused_before()
         if name in row.ignore:
             return Reasoning("")
         if isinstance(pieces := entry.get(name), list):  # Mistral's reasoning is a list of text parts
@@ -63,7 +62,6 @@ def _media(entry: Mapping[str, Any], name: str, row: TrackedRow, options: ReadOp
         value = first_of(shown, (key,))
         # Under `value`, a path needs no extension. Some tools put the tag there, with the item in a column.
         if value is not None and (any(media_in(value)) or (key == "value" and not str(value).startswith("<"))):
-            row.note_corrected(key, kind)
             others = {other: entry[other] for other in entry if other != key}
             if item := options.media.item(kind, others | {"url": value}, row):
                 return item

@@ -24,7 +24,6 @@ from mm_datamodule.types.conversation import Role
 
 _QUESTIONS = ("instruction", "prompt", "question", "query")
 _ANSWERS = ("output", "response", "completion", "answer")
-_NEWLY_READ = ("problem", "solution", "answers")  # since release 0.1.0
 ANSWER_COLUMNS = (*_ANSWERS, "solution", "answers", "target", "reasoning_content")
 _VOTE_KEYS = ("answer", "text")
 
@@ -54,22 +53,17 @@ def _exchange(question: Any, answer: Any, row: TrackedRow, options: ReadOptions)
 def _pick(row: TrackedRow, columns: Sequence[str], options: ReadOptions) -> str | None:
     """Return the column to read, of several that mean the same."""
     named = [column for column in columns if column in options.named_columns] if options.named_columns else ()
-    column = first_key(row, named or columns)
-    if column in _NEWLY_READ and column not in options.named_columns:
-        row.note_corrected(column)
-    return column
+    return first_key(row, named or columns)
 
 
-def _commonest(answers: Any, column: str, row: TrackedRow) -> Any:
+def _commonest(answers: Any, column: str) -> Any:
     """Choose among several people's answers, as in VQA. Any other value comes back as it is."""
     if type(answers) is str:
         return answers
     is_for_votes = column == "answers"
     if isinstance(answers, Mapping):  # SQuAD's, and Hugging Face's way to store a list of objects
         inner = first_of(answers, _VOTE_KEYS)
-        if not is_for_votes and isinstance(inner, list):
-            row.note_refused_before()
-            is_for_votes = True
+        is_for_votes = is_for_votes or isinstance(inner, list)
         answers = inner if is_for_votes and inner else answers
     if not isinstance(answers, list):
         return answers
@@ -82,8 +76,6 @@ def _commonest(answers: Any, column: str, row: TrackedRow) -> Any:
     # Under another name, a list in which nothing repeats may be one answer in several pieces.
     if not counts or not (is_for_votes or max(counts.values()) > 1):
         return answers
-    if not is_for_votes:
-        row.note_refused_before()
     return counts.most_common(1)[0][0]
 
 
@@ -112,10 +104,9 @@ def _read_question_answer(row: TrackedRow, options: ReadOptions) -> list[Turn]:
     # Beside a problem, `answer` is only the result that its solution ends with.
     columns = (*_ANSWERS[:-1], "solution", "answer") if asked == "problem" else (*_ANSWERS, "solution")
     answered = "target" if "target" in named else _pick(row, (*columns, "answers"), options) or ""
-    exchanges = [*history, (question, _commonest(row.take((answered,)), answered, row))]
+    exchanges = [*history, (question, _commonest(row.take((answered,)), answered))]
     turns = [turn for question, answer in exchanges for turn in _exchange(question, answer, row, options)]
     if turns and turns[-1].role == "assistant" and (reasoning := row.take(("reasoning_content",))) is not None:
-        row.note_corrected("reasoning_content")
         turns[-1].extras.setdefault("reasoning_content", as_text(reasoning, "the reasoning"))
     return turns
 

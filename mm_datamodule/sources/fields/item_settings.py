@@ -60,21 +60,18 @@ class _Keys:
             if key not in _STRUCTURE and key not in _DESCRIPTIONS and not is_missing(value):
                 self.left[key] = self.left.get(key, (value, scope)) if scope == "nested" else (value, scope)
 
-    def take(self, keys: Iterable[str], read_before: Iterable[str] = ()) -> Any:
-        """Return the first of these keys' values. Release 0.1.0 read those in `read_before`, unless nested."""
+    def take(self, keys: Iterable[str]) -> Any:
+        """Return the first of these keys' values."""
         for key in keys:
             if key in self.left:
-                value, scope = self.left.pop(key)
-                if scope == "nested" or key not in read_before:
-                    self._row.note_corrected(key, scope)
-                return value
+                return self.left.pop(key)[0]
         return None
 
 
 def with_row_settings(item: MediaItem, own: Mapping[str, Any] | None, row: TrackedRow) -> MediaItem:
     """Apply what an item's own keys and its row's columns ask for. The item's own go first."""
     if own is not None:
-        item = with_own_settings(item, own, row, read_before=(*START_KEYS, *END_KEYS, "fps"))
+        item = with_own_settings(item, own, row)
     if item.kind != "image" and item.start is None and item.end is None:
         item = _cut_by_row(item, row)
     if isinstance(item.source, tuple) and item.fps is None and not (own and "fps" in own):
@@ -84,23 +81,21 @@ def with_row_settings(item: MediaItem, own: Mapping[str, Any] | None, row: Track
     return item
 
 
-def with_own_settings(
-    item: MediaItem, own: Mapping[str, Any], row: TrackedRow, read_before: tuple[str, ...] = ()
-) -> MediaItem:
+def with_own_settings(item: MediaItem, own: Mapping[str, Any], row: TrackedRow) -> MediaItem:
     """Apply the keys of the object or the content part that stands for an item, and list those that mean nothing."""
     if _STRUCTURE.issuperset(own) and dict not in map(type, own.values()):
         return item
     scope = _scope(item)
     keys = _Keys(own, scope, row)
     if item.kind != "image":
-        start = keys.take((*START_KEYS, "audio_start", "offset", "start_offset", *_OTHER_STARTS), read_before)
-        end = keys.take((*END_KEYS, "audio_end", "end_offset", *_OTHER_ENDS), read_before)
+        start = keys.take((*START_KEYS, "audio_start", "offset", "start_offset", *_OTHER_STARTS))
+        end = keys.take((*END_KEYS, "audio_end", "end_offset", *_OTHER_ENDS))
         # Alone, a duration beside a row's range describes the whole file.
         lasts = end is None and (start is not None or row.keys().isdisjoint(START_KEYS + END_KEYS))
         duration = keys.take(("duration",)) if lasts else None
         if (start, end, duration) != (None, None, None):
             item = _cut(item, start, end, duration)
-    if scope == "frames" and (rate := keys.take(_RATES, read_before)) is not None:
+    if scope == "frames" and (rate := keys.take(_RATES)) is not None:
         item = _at_rate(item, rate)
     asked: dict[str, Any] = {}
     for key, name in _SETTINGS[scope].items():
@@ -136,7 +131,6 @@ def _asked_by_row(scope: str, row: TrackedRow) -> dict[str, Any]:
             if key in _SETTINGS[scope] and not is_missing(entry):
                 asked[_SETTINGS[scope][key]] = entry
                 row.read.add(column)
-                row.note_corrected(column)
     return asked
 
 
@@ -153,18 +147,13 @@ def _with_settings(item: MediaItem, asked: dict[str, Any], row: TrackedRow, *, w
 
 
 def _cut_by_row(item: MediaItem, row: TrackedRow) -> MediaItem:
-    def take_new(column: str) -> Any:
-        if (value := row.take((column,))) is not None:
-            row.note_corrected(column)
-        return value
-
-    start, end = (take_new("audio_start"), take_new("audio_end")) if item.kind == "audio" else (None, None)
+    start, end = (row.take(("audio_start",)), row.take(("audio_end",))) if item.kind == "audio" else (None, None)
     if start is None and end is None:
         start, end = row.take(START_KEYS), row.take(END_KEYS)
     if start is None:
-        start = take_new("offset")
+        start = row.take(("offset",))
     # Outside a speech manifest, a duration with no start only describes the file.
-    duration = take_new("duration") if end is None and (start is not None or MANIFEST_COLUMN in row.read) else None
+    duration = row.take(("duration",)) if end is None and (start is not None or MANIFEST_COLUMN in row.read) else None
     is_cut = (start, end, duration) != (None, None, None)
     # A row that embeds its item holds just the clip, so its times say where that was cut from.
     if is_cut or isinstance(item.source, str | tuple):

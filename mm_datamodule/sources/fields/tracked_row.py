@@ -85,12 +85,10 @@ class TrackedRow(dict[str, Any]):
             raise BadSampleError(f"release 0.1.0 could not read it, and `ignore` has {REFUSED_BEFORE}.")
         self.notices.append(corrected(REFUSED_BEFORE))
 
-    def refuse(self, cause: str, scope: str, *names: str, refused_before: bool = False) -> None:
-        """Make the row bad because of names that cannot be applied. Parsing goes on, to find all such names."""
+    def refuse(self, cause: str, scope: str, *names: str) -> None:
+        """Make the row bad because of names that cannot be applied. The first such cause is the one reported."""
         listed = yaml_list(_ignore_as(name, scope) for name in names)
         self.refusal = self.refusal or f"{cause} To use the row anyway, set `ignore: {listed}` on the dataset."
-        for name in () if refused_before else names:
-            self.note_corrected(name, scope)
 
 
 @lru_cache(maxsize=1024)

@@ -46,7 +46,6 @@ def read_weight(row: TrackedRow, columns: Sequence[str]) -> float:
                 f"its {column} is {describe(value)}, and a weight must be a number of at least 0.", "row", column
             )
         elif weight != 1:
-            row.note_corrected(column)
             row.notices += [_BARE_WEIGHT] * (column == "weight" and weight > 0)
             product *= weight
     return product

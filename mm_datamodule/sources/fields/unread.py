@@ -76,8 +76,7 @@ def check_columns(row: TrackedRow, items: Iterable[MediaItem], never_lost: Conta
                 continue
         row.note_unread(name, "row", harmless=harmless or (type(value) is str and _is_copy(value, row)))
     if lost:
-        refused_before = not media and any(was_taken_for_lost(name, row[name]) for name in lost)
-        row.refuse(_lost_media(lost, row, media), "row", *lost, refused_before=refused_before)
+        row.refuse(_lost_media(lost, row, media), "row", *lost)
 
 
 def _is_copy(value: Any, row: TrackedRow) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mm_datamodule.errors import ConfigError
+from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.dialects import COLUMNS
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
@@ -32,7 +32,8 @@ class ColumnChooser:
         # A media column that `columns` names replaces all others of its kind.
         kinds = {KIND_OF_COLUMN[name] for name in spec.columns if name in KIND_OF_COLUMN}
         self._replaced = {*spec.columns.values(), *(column for kind in kinds for column in MEDIA_COLUMNS[kind])}
-        used = [*spec.columns.values(), *(test.column for test in spec.filters)]
+        self._kept, self._group_by = kept_columns(spec), spec.group_by
+        used = [*spec.columns.values(), *(test.column for test in spec.filters), *self._kept]
         self._used = {name for column in used for name in (column, column.partition(".")[0])}
         self._hidden = sorted((self._replaced | spec.columns.keys()) - self._used)
 
@@ -55,6 +56,16 @@ class ColumnChooser:
             row.read |= {"json", "txt", "text"} if "txt" in self._used else {"json", "txt"}
         return row
 
+    def kept_values(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the values of the columns that `keep` and `group_by` name, under the file's names."""
+        values = {column: value_at(stored, column, None) for column in self._kept}
+        if self._group_by and is_missing(values[self._group_by]):
+            raise BadSampleError(
+                f"it has no value in {self._group_by!r}, which `group_by` names, so it is unclear which rows it must "
+                "be held out with. Fill it in."
+            )
+        return values
+
 
 def value_at(row: Mapping[str, Any], column: str, default: Any) -> Any:
     """Return a column's value. In `meta.score` or `captions.0`, a dot reaches into an object or a list."""
@@ -75,10 +86,15 @@ def has_column(row: Mapping[str, Any], column: str) -> bool:
     return value_at(row, column, _ABSENT) is not _ABSENT
 
 
+def kept_columns(spec: DatasetSpec) -> tuple[str, ...]:
+    """Return the columns whose values a parsed row carries along."""
+    return (*spec.keep, spec.group_by) if spec.group_by else spec.keep
+
+
 def columns_in_use(spec: DatasetSpec) -> set[str]:
-    """Return the file's columns that `filters` tests or that `columns` gives another name."""
+    """Return the file's columns that `filters` tests, that are kept, or that `columns` gives another name."""
     renamed = {theirs for ours, theirs in spec.columns.items() if ours != theirs}
-    return renamed | {test.column for test in spec.filters}
+    return {*renamed, *(test.column for test in spec.filters), *kept_columns(spec)}
 
 
 def check_column_names(spec: DatasetSpec) -> None:

@@ -14,7 +14,6 @@ from mm_datamodule.sources.fields.values import as_text, describe, is_missing
 from mm_datamodule.types.boxes import BOX_TAG, NAME_TAG, OBJECT_TAG, Box, Objects
 from mm_datamodule.types.checks import is_number
 from mm_datamodule.types.conversation import Conversation
-from mm_datamodule.types.notices import corrected
 from mm_datamodule.types.text import counted
 
 _KEYS = ("ref", "bbox", "bbox_type", "image_id")
@@ -54,7 +53,7 @@ def with_objects(conversation: Conversation, column: Any) -> Conversation:
     for tag, key, count in ((NAME_TAG, "ref", len(names)), (BOX_TAG, "bbox", len(objects.boxes))):
         if tags[tag] > count or (has_answer and tags[tag] < count and (tags[tag] or tag == BOX_TAG)):
             raise _bad(f"the text has {counted(tags[tag], f'{tag} tag')}, but objects.{key} lists {count}.")
-    return replace(conversation, objects=objects, notices=(*conversation.notices, corrected("objects")))
+    return replace(conversation, objects=objects)
 
 
 def _boxes(column: Mapping[str, Any]) -> tuple[Box, ...]:

@@ -86,14 +86,14 @@ def _after_the_prompt(
     chosen: list[Turn], rejected: list[Turn], row: TrackedRow, options: ReadOptions, has_media: bool
 ) -> tuple[list[Turn], list[Turn], int]:
     """Return both sides and the prompt's length, for a row that has a column for each side."""
-    read_before = set(row.read)
+    read_so_far = set(row.read)
     prompt = _read_prompt(row, options)
     if _is_whole(chosen) and _is_whole(rejected):
         said = {_content(turn) for turn in chosen}
         if all(_content(turn) in said for turn in prompt):  # the sides repeat it
             prompt = []
         elif prompt[-1].role == "user":  # it cannot come before another question, so it is listed as unread
-            prompt, row.read = [], read_before
+            prompt, row.read = [], read_so_far
         return prompt + chosen, prompt + rejected, len(prompt) + _common_prompt(chosen, rejected)
     if _is_whole(chosen) or _is_whole(rejected):
         first, second = (side if _is_whole(side) else prompt + side for side in (chosen, rejected))

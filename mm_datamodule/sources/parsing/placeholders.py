@@ -12,7 +12,7 @@ from mm_datamodule.sources.fields.media_values import media_in
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
 from mm_datamodule.sources.fields.vocabulary import TAG
 from mm_datamodule.types.conversation import MediaItem, MediaKind
-from mm_datamodule.types.notices import SPELT_TOKENS, Notice
+from mm_datamodule.types.notices import Notice
 from mm_datamodule.types.text import yaml_list
 
 _WORD = "(?:image|img|video|vid|audio|sound|speech|vision|media)"
@@ -88,7 +88,6 @@ def read_inline_media(turns: Sequence[Turn], row: TrackedRow, options: ReadOptio
         kind = found.kind if found else "image" if match["tag"] == "img" and "://" in path else None
         if kind is None or _spelling(match) in row.ignore:
             return None
-        row.notices.append(SPELT_TOKENS)
         return options.media.item(_kind(match[0].partition(">")[0]) or kind, path, row)
 
     for turn in turns:
@@ -117,7 +116,6 @@ def mark_slots(turns: Sequence[Turn], listed: Mapping[MediaKind, Sequence[MediaI
         kind = _kind(match[0]) or next(iter(unplaced), None)
         if kind not in unplaced or kind is None or _spelling(match) in row.ignore:
             return None
-        row.notices.append(SPELT_TOKENS)
         number = _NUMBER.search(match[0])
         return Slot(kind, _spelling(match), int(number[0]) if number else None, spelt=True)
 

@@ -78,6 +78,12 @@ class RowParser:
         for test in self._spec.filters:
             if not test.matches(value_at(stored, test.column, None)):
                 return None
+        parsed = self._parse(stored)
+        if self._spec.keep or self._spec.group_by:
+            return replace(parsed, columns=self._columns.kept_values(stored))
+        return parsed
+
+    def _parse(self, stored: Mapping[str, Any]) -> ParsedRow:
         row = self._columns.choose(stored)
         if row.get("input_ids") is not None and self._options.named_columns.isdisjoint(COLUMNS):
             if self._spec.reads == "pairs":
