@@ -1,8 +1,13 @@
 """The errors that a user can mend. Any other exception is a programming error, and is never skipped."""
 
+from mm_datamodule.types.text import for_message
+
 
 class UserError(ValueError):
     """Something that the user can mend; the command line prints it without a traceback."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(for_message(str(message)))
 
 
 class ConfigError(UserError):

@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
-from mm_datamodule.storage.files import MOST_EXPANSIONS, count_expansions, expand_braces, is_url
+from mm_datamodule.storage.digests import digest
+from mm_datamodule.storage.files import MOST_EXPANSIONS, count_expansions, expand_braces, is_url, split_query
+from mm_datamodule.types.text import unsigned
 
 _EXPANSIONS_TRIED = 100  # every file of a range must exist, so its first few tell whether it is meant as a path
 
@@ -51,14 +53,24 @@ def matches(written: str, folder: Path) -> bool:
 def short_names(locations: set[str], taken: Iterable[str]) -> dict[str, str]:
     """Name each location by its last part, so that moving the data renames nothing. Namesakes keep more parts."""
     names: dict[str, str] = {}
-    for depth in range(1, max((location.count("/") for location in locations), default=0) + 2):
-        tails = {location: _tail(location, depth) for location in locations - names.keys()}
+    distinct = set(map(_without_signature, locations))
+    for depth in range(1, max((location.count("/") for location in distinct), default=0) + 2):
+        tails = {location: _tail(location, depth) for location in distinct - names.keys()}
         used = Counter([*tails.values(), *names.values(), *taken])
         names |= {location: tail for location, tail in tails.items() if used[tail] == 1}
-    return {location: names.get(location, location) for location in locations}
+    names |= {location: _whole_name(location) for location in distinct - names.keys()}
+    return {location: names[_without_signature(location)] for location in locations}
+
+
+def _without_signature(location: str) -> str:
+    return unsigned(location) if is_url(location) else location
 
 
 def _tail(location: str, depth: int) -> str:
-    if location.startswith(("http://", "https://")):
-        location = location.partition("?")[0]  # the query may hold a signature
-    return "/".join(location.rstrip("/").split("/")[-depth:])
+    return "/".join(split_query(location)[0].rstrip("/").split("/")[-depth:])
+
+
+def _whole_name(location: str) -> str:
+    """URLs may differ only in a query that cannot be shown."""
+    path, query = split_query(location)
+    return f"{path} ({digest(query, length=6)})" if query else path

@@ -25,9 +25,10 @@ from mm_datamodule.sources.user_code.transform import KEEPS_NONE, RowReader, Tra
 from mm_datamodule.sources.user_code.user_class import build_dataset, rows_digest
 from mm_datamodule.storage.cache_file import UnwritableCacheError
 from mm_datamodule.storage.digests import digest
+from mm_datamodule.types.text import unsigned
 
 log = logging.getLogger(__name__)
-PARSER_VERSION = 9  # raise it when the same row would be parsed differently
+PARSER_VERSION = 10  # raise it when the same row would be parsed differently
 _SPREAD_ROWS = 100
 
 
@@ -83,8 +84,10 @@ def _source(
         [sorted(names.items()) for names in (spec.columns, spec.roles, spec.message_keys)],
         (spec.filters, spec.limits.max_row_bytes, spec.limits.max_nesting),
         (sorted(spec.ignore), spec.special_tokens == "none", spec.reads),
+        (spec.keep, spec.group_by, spec.version),
     )
-    key = content and digest(repr((PARSER_VERSION, content, media_dirs, archive and archive.digest, options)))
+    places = [unsigned(media_dir) for media_dir in media_dirs]
+    key = content and digest(repr((PARSER_VERSION, content, places, archive and archive.digest, options)))
     _check_columns_exist(spec, containers, key, cache_dir)
     readers = {media_dir: RowReader(spec, media_dir, archive) for media_dir in set(media_dirs)}
     return Source(spec, [(container, readers[media_dir]) for container, media_dir in parts], key)
@@ -118,7 +121,8 @@ def _check_columns_exist(spec: DatasetSpec, containers: Sequence[Container], key
             return
     if example is not None:
         raise ConfigError(
-            f"no row has the column {min(unseen)!r}, which `columns` or `filters` names. The first row has {example}."
+            f"no row has the column {min(unseen)!r}, which `columns`, `filters`, `keep` or `group_by` names. The first "
+            f"row has {example}."
         )
 
 

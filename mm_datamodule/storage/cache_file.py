@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mm_datamodule.errors import DataError
+from mm_datamodule.types.text import for_message
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class CacheFile:
     def report_damage(self) -> None:
         if self.path not in _reported:
             _reported.add(self.path)
-            log.warning("The cache's file for %s is damaged, and is rebuilt (%s).", self.purpose, self.path)
+            log.warning(for_message(f"The cache's file for {self.purpose} is damaged, and is rebuilt ({self.path})."))
 
     @property
     def _seal(self) -> Path:

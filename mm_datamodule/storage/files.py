@@ -17,7 +17,20 @@ from braceexpand import braceexpand
 
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.storage.prefetch import Request, prefetched
-from mm_datamodule.storage.servers import FileStart, Mark, connect, fetch, fetch_start, in_time, mark_of, status_of
+from mm_datamodule.storage.servers import (
+    HUB,
+    WEB,
+    FileStart,
+    Mark,
+    connect,
+    describe,
+    fetch,
+    fetch_start,
+    in_time,
+    mark_of,
+    status_of,
+)
+from mm_datamodule.types.text import for_message, redacted
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,6 +51,19 @@ _PROTOCOL = re.compile(r"[A-Za-z][\w:.-]*://")
 
 def is_url(location: str) -> bool:
     return _PROTOCOL.match(location) is not None
+
+
+def split_query(location: str) -> tuple[str, str]:
+    """Return a web address's path, and its query with the question mark. Elsewhere that mark is part of a name."""
+    if not location.startswith(WEB):
+        return location, ""
+    path, mark, query = location.partition("?")
+    return path, mark + query
+
+
+def shown(location: str) -> str:
+    """Return what messages, reports and predictions call a file."""
+    return redacted(location) if is_url(location) else location
 
 
 def expand_braces(pattern: str) -> Iterator[str]:
@@ -94,7 +120,7 @@ def _read_start(url: str, length: int) -> FileStart:
         return start
     info = remote_info(url)
     if info["type"] == "directory":
-        raise IsADirectoryError(url)
+        raise IsADirectoryError(redacted(url))
     if info["size"] is None:
         data = ask_server(url, lambda filesystem, path: filesystem.cat_file(path))
         return FileStart(data, len(data), None)
@@ -103,7 +129,7 @@ def _read_start(url: str, length: int) -> FileStart:
 
 def remote_info(url: str) -> dict[str, Any]:
     """Return what the server knows of a file or folder: its type, its size and often a version tag."""
-    return ask_server(url, lambda filesystem, path: dict(filesystem.info(path)), patience=1)
+    return ask_server(url, partial(describe, url), patience=1)
 
 
 def read_range(url: str, start: int, end: int, mark: Mark | None) -> bytes:
@@ -169,7 +195,7 @@ def ask_server(url: str, request: Callable[[Any, str], T], patience: float = _LI
 
     def tell(state: tenacity.RetryCallState) -> None:
         if state.outcome and time.monotonic() - state.start_time > _WORTH_A_LINE_SECONDS:
-            log.warning("Still trying to read %s (%s).", url, state.outcome.exception())
+            log.warning(for_message(f"Still trying to read {url} ({state.outcome.exception()})."))
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(ConnectionError),
@@ -185,26 +211,29 @@ def ask_server(url: str, request: Callable[[Any, str], T], patience: float = _LI
         raise DataError(
             f"Could not read {url} in {retrying.statistics['attempt_number']} tries ({error}). "
             "Check the server and the network, then resume."
-        ) from error
+        ) from None
 
 
 def _ask_once(url: str, request: Callable[[Any, str], T], patience: float) -> T:
-    """Make one request, and sort its failure: the file is missing or changed, access is refused, or it may pass."""
+    """Make one request, and sort its failure: the file is missing or changed, access is refused, or it may pass.
+
+    A client's own exception is left out of the traceback, since it quotes the URL with its secrets.
+    """
     try:
         return in_time(url, lambda: request(*connect(url)), patience)  # some clients connect as they are made
     except DataError:
         raise
     except Exception as error:
-        # fsspec reports any failure of an HTTP lookup as FileNotFoundError, with the real one as its cause.
-        wrapped = isinstance(error, FileNotFoundError) and url.lower().startswith("http")
+        # fsspec reports any failure of an HTTP lookup, and the Hub's refusal, as the cause of a FileNotFoundError.
+        wrapped = isinstance(error, FileNotFoundError) and url.lower().startswith((*WEB, HUB))
         cause = (error.__cause__ or error) if wrapped else error
         status = status_of(cause)
         if status == 416:  # the file no longer reaches to the range
-            raise _overwritten(url) from error
+            raise _overwritten(url) from None
+        if isinstance(cause, PermissionError) or status in (401, 403, 407) or "Credential" in type(cause).__name__:
+            raise DataError(f"Access to {url} was refused ({cause}). Check the credentials.") from None
         if isinstance(cause, FileNotFoundError) or status in (404, 410):
-            raise FileNotFoundError(f"No such file: {url}") from error
-        if isinstance(cause, PermissionError) or status in (401, 403) or "Credential" in type(cause).__name__:
-            raise DataError(f"Access to {url} was refused ({cause}). Check the credentials.") from error
+            raise FileNotFoundError(f"No such file: {redacted(url)}") from None
         # Each client library has its own exceptions. Python's others, such as TypeError, are programming errors.
         if isinstance(cause, OSError | EOFError) or type(cause).__module__ != "builtins":
             raise ConnectionError(f"{type(cause).__name__}: {cause}") from error

@@ -9,7 +9,7 @@ from mm_datamodule.storage.background import map_at_once
 from mm_datamodule.storage.files import ask_server, remote_info
 from mm_datamodule.storage.globs import Info, Warn, glob_by_folders
 from mm_datamodule.storage.s3_listing import describe_keys, glob_s3
-from mm_datamodule.storage.servers import Mark, is_s3, mark_of
+from mm_datamodule.storage.servers import Mark, forget_listings, is_s3, mark_of
 
 # Their own globs take a whole tree from one listing, and raise if that fails.
 _LISTED_AS_A_WHOLE = ("gs://", "gcs://", "az://", "abfs://", "abfss://", "hf://")
@@ -47,6 +47,7 @@ def glob_remote(pattern: str, warn: Warn) -> list[tuple[str, bool]]:
         if is_s3(pattern):
             found = glob_s3(filesystem, path)
         elif pattern.startswith(_LISTED_AS_A_WHOLE):
+            forget_listings(pattern, filesystem)
             found = filesystem.glob(path, detail=True)
         else:
             found = glob_by_folders(filesystem, path, warn)

@@ -6,7 +6,6 @@ import pytest
 
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture.filters import parse_filters
-from mm_datamodule.types.notices import corrected
 from tests.sources.rows import answers, chat, turns
 
 
@@ -45,7 +44,6 @@ def test_a_list_of_file_names_and_a_choice_of_columns_are_followed(folder, opene
     assert media_and_answers(opened(root, ignore=("mask",)), root) == [([("image", "a.jpg"), ("image", "b.jpg")], "A")]
     assert media_and_answers(opened(root, columns={"image": "mask"}), root) == [([("image", "m.png")], "A")]
     assert media_and_answers(opened(root, ignore=("file_names", "mask")), root) == [([], "A")]
-    assert corrected("file_names") in opened(root, ignore=("mask",)).read(0).notices
 
 
 CAPTIONED = {"train.jpg": "", "train.txt": "\ufeffA train.\r\nIt is red.\r\n", "x/b.1.PNG": "", "x/b.1.PNG.txt": "B"}

@@ -4,8 +4,10 @@ import os
 import random
 import threading
 import time
+import traceback
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import fsspec
 import pytest
@@ -16,6 +18,7 @@ from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources import open_source
 from mm_datamodule.storage import files, servers
 from mm_datamodule.storage.files import open_binary, write_atomically
+from mm_datamodule.types.text import redacted
 from tests.sources.rows import answers, tar_bytes
 
 CONTENT = random.Random(0).randbytes(600_000)
@@ -214,3 +217,44 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(tmp_path):
         file.write(b"new")
         raise KeyboardInterrupt
     assert [(each, each.read_bytes()) for each in path.parent.iterdir()] == [(path, b"old")]
+
+
+def test_a_failure_shows_no_secret_even_in_its_traceback(server):
+    url = server.url.replace("://", "://me:SECRET@") + "?sig=SECRET"
+    for status in (403, 404, 503):
+        server.faults = [status] * 9
+        with pytest.raises((DataError, FileNotFoundError), match=r"a\.bin") as caught:
+            open_binary(url)
+        assert "SECRET" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_renewed_signature_is_the_same_data(server, tmp_path):
+    server.content, server.tag, url = shard("ab"), "ETag", server.url.replace(".bin", ".tar")
+    signed = [url.replace("://", f"://me:{secret}@") + f"?Signature=a/{secret}" for secret in ("one", "two")]
+    first, second = (open_source(DatasetSpec(name="a", path=path), tmp_path) for path in signed)
+    assert (first.key, first.locate(1), answers(second)) == (second.key, (url, 2), ["a", "b"])
+
+
+def test_a_url_from_a_saved_config_is_not_asked_for(server):
+    with pytest.raises(DataError, match="Give the whole URL"):
+        open_binary(redacted(f"{server.url}?revision=first"))
+
+
+def test_requests_go_through_the_proxy_that_the_environment_names(server, tmp_path, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", server.url.removesuffix("/a.bin"))
+    with web_server(tmp_path) as origin, open_binary(f"{origin.url}/only-the-proxy-has-this") as file:
+        assert (file.read(), origin.take()) == (CONTENT, [])
+
+
+class GcsError(Exception):
+    code = 401
+
+
+@pytest.mark.parametrize("error", [OSError("Forbidden: b/bucket/o/a\nNo access."), GcsError("Anonymous caller, 401")])
+def test_a_refusal_as_gcsfs_raises_it_is_not_asked_for_again(error):
+    request = Mock(side_effect=error)
+    with pytest.raises(DataError, match="Check the credentials"):
+        files.ask_server("memory://a", request)
+    assert request.call_count == 1

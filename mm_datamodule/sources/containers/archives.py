@@ -26,7 +26,7 @@ from mm_datamodule.errors import ConfigError, DataError, MediaError, MissingMedi
 from mm_datamodule.media.access import ArchivedPath
 from mm_datamodule.sources.containers.data_file import DataFile
 from mm_datamodule.sources.containers.spans import Span, SpanTable
-from mm_datamodule.storage.files import is_url, remote_info, request_to_read
+from mm_datamodule.storage.files import is_url, remote_info, request_to_read, split_query
 from mm_datamodule.storage.prefetch import Request
 from mm_datamodule.types.budgets import Limits
 
@@ -39,9 +39,10 @@ _ROOM_FOR_ZIP_HEADER = 1024  # its size is not known until it is read
 
 def open_archive(media_dir: str, limits: Limits, cache_dir: Path) -> "MediaArchive | None":
     """Return the archive that `media_dir` names or leads into, or None if it is an ordinary folder."""
-    found = _ARCHIVE_AND_FOLDER.fullmatch(media_dir)
-    if found and _is_file(found[1]):
-        return MediaArchive(DataFile.identify(found[1], cache_dir), found[2] or "", limits)
+    path, query = split_query(media_dir)
+    found = _ARCHIVE_AND_FOLDER.fullmatch(path)
+    if found and _is_file(found[1] + query):
+        return MediaArchive(DataFile.identify(found[1] + query, cache_dir), found[2] or "", limits)
     if not is_url(media_dir) and not os.path.isdir(media_dir):
         raise ConfigError(
             f"media_dir {media_dir} is not a folder, a zip file or a tar file. Set it to where the rows' paths start."
@@ -61,8 +62,8 @@ class MediaArchive:
 
     def __init__(self, file: DataFile, folder: str, limits: Limits) -> None:
         self.digest = file.digest
-        self._name, self._folder, self._limits = file.name, folder, limits
-        self._is_zip = file.name.lower().endswith(".zip")
+        self._name, self._folder, self._limits = split_query(file.name)[0], folder, limits
+        self._is_zip = self._name.lower().endswith(".zip")
         stored = file.local() if file.compressed and not self._is_zip else file
         self._spans = SpanTable(stored, "members", lambda: _scan(stored, self._is_zip))
 

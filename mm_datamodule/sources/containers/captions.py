@@ -21,7 +21,7 @@ from mm_datamodule.sources.containers.text_rows import decode
 from mm_datamodule.sources.fields.vocabulary import KIND_OF_EXTENSION
 from mm_datamodule.storage.background import map_at_once
 from mm_datamodule.storage.digests import digest
-from mm_datamodule.storage.files import is_url, open_binary
+from mm_datamodule.storage.files import is_url, open_binary, shown
 from mm_datamodule.types.text import counted
 
 _EXTENSIONS = (".txt", ".TXT", ".caption")
@@ -59,7 +59,7 @@ class CaptionedMedia(JsonRows):
             media = media[: spec.skip + spec.limit]
         lines = "".join(map_at_once(self._line, media) if is_url(self.folder) else map(self._line, media))
         self.digest = digest(lines, length=32)
-        listing = DataFile(location="", name=self.folder, digest=self.digest, cache_dir=cache_dir)
+        listing = DataFile(location="", name=shown(self.folder), digest=self.digest, cache_dir=cache_dir)
         path = listing.derive("captions", lambda output: output.writelines([lines.encode()]))
         super().__init__(listing.copied_to(path), spec)
 
@@ -70,7 +70,7 @@ class CaptionedMedia(JsonRows):
         return {media_kind(entry["name"]): entry["name"], "caption": entry["caption"]}
 
     def locate(self, row: int) -> tuple[str, int]:
-        return f"{self.folder}/{orjson.loads(self._spans.read(*self._spans[row][:2]))['name']}", 1
+        return f"{self.name}/{orjson.loads(self._spans.read(*self._spans[row][:2]))['name']}", 1
 
     def _line(self, media: str) -> str:
         entry = {"name": media.removeprefix(f"{self.folder}/").encode(errors="replace").decode()}

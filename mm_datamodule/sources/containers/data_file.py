@@ -15,9 +15,10 @@ from mm_datamodule.errors import DataError
 from mm_datamodule.sources.containers.compression import DECOMPRESSORS, decompress
 from mm_datamodule.storage.cache_file import CacheFile, UnwritableCacheError
 from mm_datamodule.storage.digests import digest
-from mm_datamodule.storage.files import RemoteFile, is_url, open_binary
+from mm_datamodule.storage.files import RemoteFile, is_url, open_binary, shown, split_query
 from mm_datamodule.storage.listing import DescribedUrl, look_up
 from mm_datamodule.storage.servers import CONTENT_TAGS, Mark
+from mm_datamodule.types.text import unsigned
 
 CHUNK_BYTES = 8 * 2**20
 # File times move in ticks of up to 2 seconds, so a file that is younger may change again and keep its times.
@@ -30,7 +31,7 @@ class DataFile:
     """A file as it was when the source was opened."""
 
     location: str  # where its bytes are read
-    name: str  # what the user calls it; another location, if this is a copy
+    name: str  # what the user calls it; another location, if this is a copy. It holds no secret
     digest: str  # changes with the content
     cache_dir: Path
     stamp: tuple[int, int, int] | None = None  # size and times of a user's local file
@@ -43,8 +44,9 @@ class DataFile:
             size, mark = (location if isinstance(location, DescribedUrl) else look_up(location)).version
             url = str(location)
             # A time of last change is too coarse to stand for the content in the cache.
-            content = digest(repr((url, size, mark.value)), length=32) if _names_content(mark) else _hash_content(url)
-            return cls(location=url, name=url, digest=content, cache_dir=cache_dir, mark=mark, size=size)
+            version = digest(repr((unsigned(url), size, mark.value)), length=32) if _names_content(mark) else None
+            content = version or _hash_content(url)
+            return cls(location=url, name=shown(url), digest=content, cache_dir=cache_dir, mark=mark, size=size)
         stamp = stamp_of(location)
         content = _local_digest(location, stamp, cache_dir)
         return cls(location=location, name=location, digest=content, cache_dir=cache_dir, stamp=stamp)
@@ -77,8 +79,8 @@ class DataFile:
         def write_and_check(output: BinaryIO) -> None:
             write(output)
             reads_are_checked = self.size is not None and _names_content(self.mark)
-            if self.location == self.name and not reads_are_checked:  # else an edit would be filed under the old digest
-                self._check_content()
+            if shown(self.location) == self.name and not reads_are_checked:
+                self._check_content()  # or an edit would be filed under the old digest
 
         cached = CacheFile(self.cache_dir / _FOLDER / f"{self.digest}.{kind}", f"the prepared form of {self.name}")
         return str(cached.find_or_write(write_and_check))
@@ -124,7 +126,7 @@ class DataFile:
 
 def file_name(location: str) -> str:
     """Return the last part of a location, in lower case and without a web address's query."""
-    return os.path.basename(location.partition("?")[0] if location.startswith("http") else location).lower()
+    return os.path.basename(split_query(location)[0]).lower()
 
 
 def extension_of(location: str) -> str:

@@ -1,6 +1,7 @@
 """Turning a row's paths, URLs, bytes and base64 into MediaItems. No file is opened here."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,7 +16,6 @@ from mm_datamodule.sources.fields.embedded import decode_base64, is_bare_base64
 from mm_datamodule.sources.fields.item_settings import with_row_settings
 from mm_datamodule.sources.fields.media_values import is_pil_image, media_in
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
-from mm_datamodule.sources.fields.unread import was_taken_for_lost
 from mm_datamodule.sources.fields.values import describe, first_of, is_missing
 from mm_datamodule.sources.fields.vocabulary import (
     CHAT_COLUMNS,
@@ -25,7 +25,11 @@ from mm_datamodule.sources.fields.vocabulary import (
     SOURCE_KEYS,
     numbered_column,
 )
+from mm_datamodule.storage.files import split_query
 from mm_datamodule.types.conversation import MediaItem, MediaKind
+from mm_datamodule.types.text import redacted
+
+_STEP_UP = re.compile(r"(^|[/\\])\.\.($|[/\\?#;])")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +56,6 @@ class MediaResolver:
                     f"unclear which to use. Choose one, as in `columns: {{{kind}: {column}}}`."
                 )
             if tags:
-                row.note_refused_before()
                 row.keyed_tags |= {tag: (items[0].kind, number) for number, tag in enumerate(tags, 1)}
         if has_numbered:
             self._add_numbered(media, row)
@@ -85,8 +88,6 @@ class MediaResolver:
             is_named = column in self.named_columns
             if (is_named or (kind not in taken and any(media_in(row[column])))) and row.take((column,)) is not None:
                 values.setdefault(kind, []).append(row[column])
-                if not is_named:
-                    row.note_corrected(column)
         for kind, entries in values.items():
             for item in self.items(kind, entries, row):
                 media.setdefault(item.kind, []).append(item)
@@ -95,10 +96,6 @@ class MediaResolver:
         """Messages may carry audio of their own, so beside them the column is read only if `columns` says so."""
         if first_of(row, CHAT_COLUMNS) is not None or (path := row.take((MANIFEST_COLUMN,))) is None:
             return
-        if was_taken_for_lost(MANIFEST_COLUMN, path):
-            row.note_refused_before()
-        else:
-            row.note_corrected(MANIFEST_COLUMN)
         if items := self.items("audio", path, row):
             media["audio"] = items
 
@@ -138,20 +135,34 @@ class MediaResolver:
             text = unquote(text.removeprefix("file://"))
         if "\0" in text:
             raise BadSampleError(f"the media path {text[:200]!r} holds a NUL character.")
+        folder, query = split_query(self.media_dir)
+        folder = folder.rstrip("/") + "/"
         if "://" not in text:
             text = text.replace("\\", "/")  # written on Windows
-            if self.archive and not text.startswith("/"):
+            if text.startswith("/"):
+                return text
+            if self.archive:
                 return self.archive.path(text)
-            return text if text.startswith("/") else f"{self.media_dir.rstrip('/')}/{text.removeprefix('./')}"
-        # fsspec reads "a::b" as a chain of URLs, so such a name may leave media_dir.
-        if not (self.allow_urls or (text.startswith(f"{self.media_dir.rstrip('/')}/") and "::" not in text)):
+            text = folder + text.removeprefix("./") + query
+            if "://" not in folder:
+                return text
+        if not (self.allow_urls or _lies_under(text, folder)):
             raise BadSampleError(
-                f"the row names the URL {text[:200]}. Set `allow_urls: true` on the dataset to fetch it."
+                f"the row names the URL {redacted(text):.200}, which is not under media_dir. Set `allow_urls: true` on "
+                "the dataset to fetch it."
             )
         protocol = text.partition("://")[0]
         if protocol not in fsspec.registry and protocol not in fsspec.available_protocols():
-            raise BadSampleError(f"the URL {text[:200]} has an unknown protocol.")
+            raise BadSampleError(f"the URL {redacted(text):.200} has an unknown protocol.")
         return text
+
+
+def _lies_under(url: str, folder: str) -> bool:
+    """A server resolves `..`, also if it is percent-encoded, and fsspec reads "a::b" as a chain of URLs."""
+    if not url.startswith(folder):
+        return False
+    below = url.removeprefix(folder)
+    return "::" not in below and not _STEP_UP.search(unquote(below))
 
 
 @lru_cache(maxsize=1024)
@@ -173,7 +184,7 @@ def _is_still(value: Any) -> bool:
         value = decode_base64(value)
     name = value.get("path") if isinstance(value, Mapping) else value
     if isinstance(name, str | os.PathLike):
-        name = os.fspath(name).strip()
+        name = split_query(os.fspath(name).strip())[0]
         extension = name[11:].partition(";")[0] if name.startswith("data:image/") else name.rpartition(".")[2].lower()
         return extension != "gif" and KIND_OF_EXTENSION.get(extension) == "image"
     content = value.get("bytes") if isinstance(value, Mapping) else value

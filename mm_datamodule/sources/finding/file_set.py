@@ -22,7 +22,7 @@ from mm_datamodule.sources.containers.media_folder import MediaFolderRows, is_me
 from mm_datamodule.sources.containers.webdataset import TarShard
 from mm_datamodule.storage.background import REQUESTS_AT_ONCE, map_at_once
 from mm_datamodule.storage.digests import digest
-from mm_datamodule.storage.files import is_url
+from mm_datamodule.storage.files import is_url, split_query
 
 _FILES_AT_ONCE = 8  # being hashed, or fetched and unpacked
 
@@ -37,7 +37,7 @@ def open_files(spec: DatasetSpec, locations: list[str], cache_dir: Path) -> tupl
     for file, container in _opened(spec, locations, cache_dir):
         if is_metadata_file(file.name):
             container = MediaFolderRows(container, spec)
-        parts.append((container, spec.media_dir or os.path.dirname(file.name)))
+        parts.append((container, spec.media_dir or os.path.dirname(split_query(file.location)[0])))
         digests.append(file.digest + type(container).__name__)  # the same bytes may be read as text or as a table
         rows += len(container)
         if spec.limit is not None and rows >= spec.skip + spec.limit:
@@ -58,9 +58,9 @@ def _opened(spec: DatasetSpec, locations: list[str], cache_dir: Path) -> Iterato
     named = {spec.path} if isinstance(spec.path, str) else set(spec.path or ())
 
     def open_file(file: DataFile) -> tuple[DataFile, Container]:
-        opener: Callable[[DataFile, DatasetSpec], Container] = openers[file.name]
+        opener: Callable[[DataFile, DatasetSpec], Container] = openers[file.location]
         # Beside files of rows, an object that a folder or a glob happens to reach is a list of labels or the like.
-        if not spec.rows_key and file.name not in named and has_rows_inside(file, spec):
+        if not spec.rows_key and file.location not in named and has_rows_inside(file, spec):
             with one_asks:
                 if not all_have_rows_inside():
                     unread = f"The list inside {file.name} is not read. To read it, name the file in `path`."
