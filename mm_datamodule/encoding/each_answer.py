@@ -1,25 +1,92 @@
 """Making one conversation for each answer, so that each is trained in the context that it has at inference."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
-from mm_datamodule.encoding.text.writer import says_something
+from mm_datamodule.encoding.text.writer import is_trained
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.types.boxes import NAME_TAG, OBJECT_TAG
-from mm_datamodule.types.conversation import Conversation
+from mm_datamodule.types.conversation import Conversation, Message
+from mm_datamodule.types.layout import FOLLOWS_MAX_LENGTH, Layout
+
+Measured: TypeAlias = list[Layout | BadSampleError]
+_FEW_SAMPLES = 16  # of one row; so many are measured whole, and together with other rows
 
 
 def up_to_each_answer(conversation: Conversation) -> list[Conversation]:
-    """Return the conversation up to each answer that is trained. One with no such answer is returned as it is."""
-    ends = [
-        place + 1
-        for place, message in enumerate(conversation.messages)
-        if message.role == "assistant" and message.loss and says_something(message)
-    ]
-    return [_first_messages(conversation, end) for end in ends] if ends and not conversation.plain else [conversation]
+    """Return the conversation up to each answer that is trained, with only that one trained.
+
+    One with no such answer is returned as it is.
+    """
+    messages = conversation.messages
+    history = [replace(message, loss=False) if message.role == "assistant" else message for message in messages]
+    places = [] if conversation.plain else [place for place, message in enumerate(messages) if is_trained(message)]
+    return [_with_messages(conversation, (*history[:place], messages[place])) for place in places] or [conversation]
 
 
-def _first_messages(conversation: Conversation, count: int) -> Conversation:
-    start = replace(conversation, messages=conversation.messages[:count])
+def measure_in_linear_time(
+    conversations: Sequence[Conversation], measure: Callable[[Sequence[Conversation]], Measured], max_length: int
+) -> Measured:
+    """Measure conversations, among which may be the many samples of a long one.
+
+    Each of those repeats all turns before its answer. The ones whose answer lies past `max_length` are estimated.
+    """
+    rows: list[list[Conversation]] = []
+    for conversation in conversations:
+        if rows and _goes_on(rows[-1][-1].messages, conversation.messages):
+            rows[-1].append(conversation)
+        else:
+            rows.append([conversation])
+    short = iter(measure([sample for row in rows if len(row) <= _FEW_SAMPLES for sample in row]))
+    measured: Measured = []
+    for row in rows:
+        measured += _measure_long(row, measure, max_length) if len(row) > _FEW_SAMPLES else (next(short) for _ in row)
+    return measured
+
+
+def _goes_on(earlier: Sequence[Message], later: Sequence[Message]) -> bool:
+    """The samples of one row hold the very same message objects."""
+    return 1 < len(earlier) < len(later) and earlier[-2] is later[len(earlier) - 2]
+
+
+def _measure_long(
+    samples: Sequence[Conversation], measure: Callable[[Sequence[Conversation]], Measured], max_length: int
+) -> Measured:
+    """The last sample is always measured, since that finds a fault in any turn.
+
+    A template may drop reasoning when a question or a final answer follows it, which moves later answers forward. So
+    once an answer lies past `max_length`, all later ones do only if it directly follows a question.
+    """
+    measured: Measured = []
+    past: Layout | None = None  # of the sample before, if its answer lies past max_length
+    for_good, labels, characters = False, 0, 1
+    for before, sample in zip([samples[0], *samples], samples[:-1], strict=False):
+        *context, answer = sample.messages[len(before.messages) :] or sample.messages
+        only_calls = answer.extras.get("tool_calls") and all(message.role != "user" for message in context)
+        if past and (for_good or only_calls):
+            start = past.length + _characters(*context) * labels // characters
+            end = start + 1 + _characters(answer) * labels // characters
+            past = replace(past, length=end, label_spans=((start, end),), notices=(FOLLOWS_MAX_LENGTH,))
+            measured.append(past)
+            continue
+        [layout] = measure([sample])
+        if isinstance(layout, BadSampleError):
+            return [layout] * len(samples)
+        measured.append(layout)
+        past = layout if layout.label_spans[0][0] >= max_length else None
+        for_good = bool(context) and context[-1].role == "user"
+        labels += sum(end - start for start, end in layout.label_spans)
+        characters += _characters(answer)
+    return measured + measure(samples[-1:])
+
+
+def _characters(*messages: Message) -> int:
+    return sum(len(text) for message in messages for text in message.texts())
+
+
+def _with_messages(conversation: Conversation, messages: tuple[Message, ...]) -> Conversation:
+    start = replace(conversation, messages=messages)
     if (objects := conversation.objects) is None:
         return start
     tags = [tag[0] for message in start.messages for text in message.texts() for tag in OBJECT_TAG.finditer(text)]
@@ -27,7 +94,7 @@ def _first_messages(conversation: Conversation, count: int) -> Conversation:
     boxes = objects.boxes[: len(tags) - names]
     if any(box.image >= sum(item.kind == "image" for item in start.media) for box in boxes):
         raise BadSampleError(
-            f"a box in the first {count} messages is on an image that only a later message brings, so under "
-            'train_on="each_answer" its sample would lack the image. Move the image before the box.'
+            f"a box in the first {len(messages)} messages is on an image that only a later message brings, so the "
+            "sample of that answer would lack the image. Move the image before the box."
         )
     return replace(start, objects=replace(objects, names=objects.names[:names], boxes=boxes) if tags else None)

@@ -2,9 +2,9 @@
 
 import copy
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, get_args
 
 import torch
@@ -12,7 +12,7 @@ from PIL.Image import Image
 
 from mm_datamodule.encoding.architecture import cost_model
 from mm_datamodule.encoding.conversations import ConversationEncoder
-from mm_datamodule.encoding.each_answer import up_to_each_answer
+from mm_datamodule.encoding.each_answer import measure_in_linear_time, up_to_each_answer
 from mm_datamodule.encoding.families import Family, family_for
 from mm_datamodule.encoding.families.unlisted import Generic
 from mm_datamodule.encoding.media.augment import Augmentation
@@ -22,7 +22,7 @@ from mm_datamodule.encoding.options import EncodeOptions
 from mm_datamodule.encoding.pretrained import load_processor_and_config
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.encoding.text.tokens import backend_of
-from mm_datamodule.encoding.text.writer import TrainOn
+from mm_datamodule.encoding.text.writer import TrainOn, with_last_answer_alone
 from mm_datamodule.encoding.tokenised_rows import read_tokenised
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.media.video import VideoHeader
@@ -34,7 +34,7 @@ from mm_datamodule.types.sample import Sample
 
 __all__ = ["ENCODER_VERSION", "EncodeOptions", "Encoder", "load_encoder"]
 
-ENCODER_VERSION = 4  # raise it with any change to a row's tokens, so that indexes are rebuilt
+ENCODER_VERSION = 5  # raise it with any change to a row's tokens, so that indexes are rebuilt
 _UNCUT = 2**31 - 1
 
 
@@ -103,16 +103,32 @@ class Encoder:
 
     def parts(self, row: ParsedRow, options: EncodeOptions) -> list[ParsedRow]:
         """Return what to measure and encode for each of a row's samples. Most rows are one sample as they are."""
-        if isinstance(row, Conversation) and row.rejected:
-            return [replace(row, rejected=None), replace(row.rejected, weight=row.weight)]
-        if self.train_on == "each_answer" and isinstance(row, Conversation) and not options.prompt_only:
-            return list(up_to_each_answer(row))
-        return [row]
+        if not isinstance(row, Conversation):
+            return [row]
+        if row.rejected:
+            sides = [replace(row, rejected=None), replace(row.rejected, weight=row.weight)]
+            parts = [part for side in sides for part in self.parts(side, options)]
+            if len(parts) > len(sides):
+                raise BadSampleError(
+                    "a side of the pair has several answers, and the chat template writes an earlier one otherwise "
+                    'than the model must. Set train_on="last_answer", or end each side with its first answer.'
+                )
+            return parts
+        if options.prompt_only or self.train_on == "all" or row.plain:
+            return [row]
+        if self.train_on == "last_answer":
+            row = with_last_answer_alone(row)
+        if self.train_on != "each_answer" and self._conversations.writer.fits_one_sample(row, options.special_tokens):
+            return [row]
+        return list(up_to_each_answer(row))
 
     def measure(self, rows: Sequence[ParsedRow], options: EncodeOptions) -> list[Layout | BadSampleError]:
         """Return each row's layout, or the error that makes it a bad row. No media are decoded."""
         conversations = [row for row in rows if isinstance(row, Conversation)]
-        measured = iter(self._conversations.measure(conversations, options) if conversations else ())
+        measured: Iterator[Layout | BadSampleError] = iter(())
+        if conversations:
+            measure = partial(self._conversations.measure, options=options)
+            measured = iter(measure_in_linear_time(conversations, measure, options.max_length or options.exact_tokens))
         return [
             next(measured) if isinstance(row, Conversation) else self._measure_encoded(row, options) for row in rows
         ]

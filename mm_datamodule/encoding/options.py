@@ -21,6 +21,7 @@ class EncodeOptions:
     with_content: bool = False  # layouts come with their tokens and their media's identities, to share prefixes
     augmented_in: str = ""  # with_content, the name of a dataset that has an augment: no other shares its pictures
     exact_tokens: int = _FEWEST_EXACT_TOKENS  # a layout is exact up to here, and past it may be an estimate
+    max_length: int | None = None  # so may the layout of an answer that begins past this
 
 
 def exact_tokens_for(*lengths: int | None) -> int:

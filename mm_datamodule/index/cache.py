@@ -16,6 +16,7 @@ from mm_datamodule.storage.array_file import ArrayFile, DamagedFileError
 from mm_datamodule.storage.cache_file import CacheFile
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.budgets import VideoBudget
+from mm_datamodule.types.layout import FOLLOWS_MAX_LENGTH
 
 WHOLE = "index"
 CHECKED_AT_ONCE = 2**24  # bytes, which take milliseconds. Damage that is found this early is mended unasked.
@@ -40,15 +41,15 @@ def report_path(cache_dir: Path, name: str) -> Path:
 class IndexFolder:
     """One dataset's index files: chunks while it is being built, and then the whole.
 
-    The video budget follows `max_length`, so it is part of a file's name only if the file's rows have video.
+    `max_length` and the video budget, which follows it, are part of a file's name only if the file's rows need them.
     """
 
     def __init__(self, dataset: OpenDataset, cache_dir: Path) -> None:
         options = dataset.options
-        settings = replace(options, video=VideoBudget())
+        settings = replace(options, video=VideoBudget(), max_length=None)
         key = repr((FORMAT_VERSION, dataset.source.key, len(dataset.source), dataset.encoder.key, settings))
         self.path = cache_dir / "index" / digest(key, length=24)
-        self._video_key = digest(repr(options.video), length=24)
+        self._video_key = digest(repr((options.video, options.max_length)), length=24)
         self._name = dataset.name
 
     def find(self, name: str) -> Path | None:
@@ -80,7 +81,9 @@ class IndexFolder:
 
         A file that is replaced stays on the disk, since jobs on other machines may have it mapped.
         """
-        outline = Outline(parts())
+        outline = Outline(
+            replace(part, has_video=True) if FOLLOWS_MAX_LENGTH in part.notices else part for part in parts()
+        )
         check_size(self._name, outline.samples, "samples")
         file = self._file(name, outline.has_video)
         (file.write if replacing else file.find_or_write)(lambda output: outline.write(output, parts()))

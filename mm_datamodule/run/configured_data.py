@@ -180,5 +180,6 @@ class ConfiguredData:
             end_token=spec.end_token,
             boxes=spec.boxes,
             exact_tokens=exact_tokens_for(settings.max_length, spec.min_length, spec.max_length),
+            max_length=settings.max_length,
         )
         return OpenDataset(source, encoder, options)

@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 from mm_datamodule.types.conversation import MediaKind
 from mm_datamodule.types.notices import Notice
 
+# A layout with this notice holds only under the `max_length` with which it was measured.
+FOLLOWS_MAX_LENGTH = Notice("follows max_length", "fact")
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Content:

@@ -15,13 +15,14 @@ from tests.encoding.test_labels import TWO_TURNS, WITH_TOOL, chatml, encoder_wit
     ("train_on", "row", "text", "labels"),
     [
         ("assistant", TWO_TURNS, "a cat</s> USER: two ASSISTANT: a dog</s> ", [" a cat</s>", " a dog</s>"]),
-        ("last_answer", TWO_TURNS, "a cat USER: two ASSISTANT: a dog</s> ", [" a dog</s>"]),
-        ("assistant", without_loss(TWO_TURNS, 3), "a cat</s> USER: two ASSISTANT: a dog ", [" a cat</s>"]),
+        ("last_answer", TWO_TURNS, "a cat</s> USER: two ASSISTANT: a dog</s> ", [" a dog</s>"]),
+        ("each_answer", TWO_TURNS, "a cat</s> USER: two ASSISTANT: a dog</s> ", [" a dog</s>"]),
+        ("assistant", without_loss(TWO_TURNS, 3), "a cat</s> USER: two ASSISTANT: a dog</s> ", [" a cat</s>"]),
         ("assistant", chat("one", "a cat</s>"), "a cat</s> ", [" a cat</s>"]),
         ("all", chat("one", "a cat"), "a cat</s> ", ["USER: one ASSISTANT: a cat</s> "]),
     ],
 )
-def test_llava_gets_one_eos_after_each_answer_that_is_trained(train_on, row, text, labels):
+def test_llava_gets_one_eos_after_each_answer(train_on, row, text, labels):
     encoder = encoder_with("llava", train_on=train_on)
     assert text_of(encoder, row) == "<s>USER: one ASSISTANT: " + text
     assert labels_of(encoder, row) == labels

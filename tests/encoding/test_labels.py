@@ -19,11 +19,9 @@ from tests import tiny
 from tests.encoding.oracle import (
     END_OF_TURN,
     chat,
-    data_of,
     encoder_of,
     image,
     labelled_texts,
-    published_template,
     stock_fields,
 )
 
@@ -74,37 +72,6 @@ def test_the_published_smollm2_template_labels_an_end_of_turn_token_that_is_also
     assert encoder.encode(TWO_TURNS, TRAIN).tokens["input_ids"].equal(expected)
 
 
-def test_reasoning_that_the_template_drops_from_earlier_turns_is_labelled_in_the_last_alone():
-    inline = chat("one", "<think>red</think> a cat", "two", "<think>blue</think> a dog")
-    thoughts = [{}, {"reasoning_content": "red"}, {}, {"reasoning_content": "blue"}]
-    apart = Conversation(tuple(replace(m, extras=e) for m, e in zip(TWO_TURNS.messages, thoughts, strict=True)))
-    encoder = encoder_of("qwen2")
-    for row in (inline, apart):
-        assert labels_of(encoder, row) == ["a cat<|im_end|>", "<think>\nblue\n</think>\n\na dog<|im_end|>"]
-        assert (
-            encoder.encode(row, TRAIN).tokens["input_ids"].equal(stock_fields(encoder.processor, row)["input_ids"][0])
-        )
-
-
-@pytest.mark.parametrize(
-    ("first", "train_on", "warned"),
-    [
-        ({"content": "<think>red</think> a cat"}, "assistant", True),
-        ({"content": "a cat", "reasoning_content": "a cat"}, "assistant", True),
-        ({"content": "<think>red</think> a cat"}, "last_answer", False),
-        ({"content": "<think>red</think> a cat"}, "each_answer", False),
-        ({"content": "<think>red</think> a cat", "loss": False}, "assistant", False),
-        ({"content": "<think>\n\n</think> a cat"}, "assistant", False),
-    ],
-)
-def test_dropping_the_reasoning_of_a_trained_answer_gets_a_warning(tmp_path, caplog, first, train_on, warned):
-    question, last = {"role": "user", "content": "one"}, {"role": "assistant", "content": "<think>blue</think> a dog"}
-    row = {"messages": [question, {"role": "assistant"} | first, question, last]}
-    settings = {"chat_template": published_template("qwen3"), "train_on": train_on}
-    data_of(tmp_path, encoder_of("qwen2").processor, [row], settings=settings).setup("fit")
-    assert ('train_on="each_answer"' in caplog.text) == warned
-
-
 def test_tool_calls_are_labelled_and_tool_results_are_not():
     encoder = encoder_of("qwen2")
     call = '<tool_call>look {"at": "cat"}</tool_call><|im_end|>'
@@ -128,11 +95,6 @@ def test_tool_calls_are_labelled_and_tool_results_are_not():
             chatml("('[' ~ messages | length ~ ']' if loop.first else '') + message.content"),
             ["a cat<|im_end|>", "a dog<|im_end|>"],
             id="rewrites the first turn",
-        ),
-        pytest.param(
-            chatml().replace("assistant\\n'", "assistant\\n<think>'"),
-            ["a cat<|im_end|>", "a dog<|im_end|>"],
-            id="prompts for reasoning",
         ),
     ],
 )

@@ -97,6 +97,7 @@ def test_it_equals_a_last_answer_row_for_each_answer_and_computes_the_history_on
         tokenizer.apply_chat_template(row["messages"], chat_template=source, tokenize=False) + end
         for row in one_row_an_answer(rows)
     ]
+    written = [re.sub(r"(?<!<sop>)(?=<\|user\|>)", end, text) for text in written]
     assert sorted(tokenizer.decode(ids) for ids, _ in expected.elements()) == sorted(written)
     copied = trained(data_of(one_row_an_answer(rows), train_on="last_answer", **settings))
     assert copied == expected

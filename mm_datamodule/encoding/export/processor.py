@@ -52,7 +52,7 @@ class ServedProcessor:
     def __init__(
         self, family: Family, train_on: TrainOn, options: EncodeOptions, examples: Mapping[MediaKind, Sequence[Example]]
     ) -> None:
-        self._family, self._train_on, self._hears = family, train_on, options.video.sound
+        self._family, self._hears = family, options.video.sound
         self._options = replace(options, video=replace(options.video, sound=None))  # blank frames have none
         self._encoder = ConversationEncoder(family, train_on)
         # A model of the user's own has only its tokenizer to export.
@@ -111,7 +111,7 @@ class ServedProcessor:
         end, only_last = "", False
         if "default" in sources and self._options.end_token == "auto":
             with warnings.catch_warnings(action="ignore"):  # of the template without the end, which is only compared
-                end, only_last = added_end(self._encoder.writer, self._train_on)
+                end, only_last = added_end(self._encoder.writer)
         tags = {kind: modality.tag for kind, modality in family.modalities.items()}
         own = getattr(family.processor, "chat_template", None)
         return (own if isinstance(own, dict) else {}) | {
@@ -141,16 +141,14 @@ class ServedProcessor:
         return videos.stock_settings(views or [longest]) | videos.stock_sampling(views or [longest], budget)
 
     def _text_difference(self, stock: Any) -> str | None:
-        follow_up = QUESTION, ANSWER, QUESTION
-        for messages in ((QUESTION,), (SYSTEM, QUESTION), follow_up, (*follow_up, ANSWER)):
-            prompt = messages[-1] is QUESTION
+        for messages in ((QUESTION,), (SYSTEM, QUESTION), (QUESTION, ANSWER, QUESTION)):
             try:
-                ours = self._own_ids(messages, prompt=prompt)[0]
+                ours = self._own_ids(messages, prompt=True)[0]
             except BadSampleError:
                 continue
             turns = [{"role": message.role, "content": self._content(message)} for message in messages]
             # We do not pass our fixed date, since a server will not.
-            if "strftime_now" not in str(stock.chat_template) and ours != (theirs := _stock_ids(stock, turns, prompt)):
+            if "strftime_now" not in str(stock.chat_template) and ours != (theirs := _stock_ids(stock, turns)):
                 mine, other = map(self._family.tokenizer.decode, (ours, theirs))
                 return f"It writes {other!r} where training has {mine!r}. Set chat_template to one that does not."
         return None
@@ -165,7 +163,7 @@ class ServedProcessor:
             except BadSampleError:
                 continue
             content = [{"type": kind, kind: blank}, *self._content(QUESTION)]
-            theirs = _stock_ids(stock, [{"role": "user", "content": content}], True, **arguments)
+            theirs = _stock_ids(stock, [{"role": "user", "content": content}], **arguments)
             if theirs != ours:
                 other = f"{len(theirs):,} tokens, and training {len(ours):,}"
                 if len(theirs) == len(ours):
@@ -210,8 +208,8 @@ class ServedProcessor:
         return [{"type": "text", "text": message.parts[0]}] if self._kinds else message.parts[0]
 
 
-def _stock_ids(stock: Any, turns: list[dict[str, Any]], prompt: bool, **arguments: Any) -> list[int]:
+def _stock_ids(stock: Any, turns: list[dict[str, Any]], **arguments: Any) -> list[int]:
     extra = {"processor_kwargs": arguments} if arguments else {}
-    fields = stock.apply_chat_template(turns, add_generation_prompt=prompt, tokenize=True, return_dict=True, **extra)
+    fields = stock.apply_chat_template(turns, add_generation_prompt=True, tokenize=True, return_dict=True, **extra)
     ids: list[int] = np.ravel(fields["input_ids"]).tolist()
     return ids

@@ -11,7 +11,7 @@ from typing import Any
 
 from mm_datamodule.encoding.text.answers import common_prefix
 from mm_datamodule.encoding.text.template import ContentForm, Template, with_slots
-from mm_datamodule.encoding.text.writer import TextWriter, TrainOn
+from mm_datamodule.encoding.text.writer import TextWriter
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.types.conversation import Conversation, MediaItem, MediaKind, Message
 
@@ -63,13 +63,13 @@ def served_template(source: str, tokenizer: Any, tags: Mapping[MediaKind, str], 
     return _START + lines + _FINISH + source if lines else source
 
 
-def added_end(writer: TextWriter, train_on: TrainOn) -> tuple[str, bool]:
+def added_end(writer: TextWriter) -> tuple[str, bool]:
     """Return the token that training adds to an answer, if any, and whether it adds that to the last one alone."""
 
     def written(*messages: Message) -> tuple[str, str]:
         chat = Conversation(messages)
-        ended = writer.write(chat, train_on, prompt=False, special_tokens="auto").text
-        return ended, writer.write(chat, train_on, prompt=False, special_tokens="auto", end_token="none").text
+        ended = writer.write(chat, "assistant", prompt=False, special_tokens="auto").text
+        return ended, writer.write(chat, "assistant", prompt=False, special_tokens="auto", end_token="none").text
 
     try:
         ended, bare = written(QUESTION, ANSWER)

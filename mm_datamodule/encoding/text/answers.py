@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from mm_datamodule.encoding.text.template import SLOT, Render, try_render, with_slots
-from mm_datamodule.encoding.text.tokens import Span, any_of
+from mm_datamodule.encoding.text.tokens import any_of
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.types.conversation import Message
 
@@ -16,6 +17,21 @@ _NOT_FOUND = (
     "the chat template rewrites earlier turns, and marks answers in no way that lets them be found for the labels. "
     "Set chat_template to one that opens and closes each answer with a special token."
 )
+
+
+class AnswersNotFoundError(BadSampleError):
+    """The answers cannot be told apart in the whole text, though each may be found where it comes last."""
+
+
+class Answer(NamedTuple):
+    """Where an answer lies in a text, in characters."""
+
+    start: int
+    end: int
+    as_generated: bool = True  # the text up to its end is the prompt of inference, and then what the model must write
+
+
+SKIPPED = Answer(0, 0)  # one that was not looked for
 
 
 class AnswerFinder:
@@ -35,7 +51,7 @@ class AnswerFinder:
         # The tokens that mark turns. Reasoning tags belong to the answer, even if the template writes them.
         self.markers = [token for token in self._added_tokens if token in text and "think" not in token]
         self._opener = self._header_without_prompt = ""
-        self._after_opener = ""  # the rest of the generation prompt, such as a tag that starts the reasoning
+        self.after_opener = ""  # the rest of the generation prompt, such as a tag that starts the reasoning
         self.ends_turns = True  # whether the template writes anything after an answer
         self.closers: list[str] = []
         self.followers: dict[str, str] = {}  # where nothing ends an answer, the token that opens each role's turn
@@ -55,7 +71,7 @@ class AnswerFinder:
         else:
             self._opener = common_prefix(prompted[len(before_answer) - len(header) :], header)
         if self._opener and self._opener in prompted:
-            self._after_opener = prompted.rpartition(self._opener)[2]
+            self.after_opener = prompted.rpartition(self._opener)[2]
         self.ends_turns = bool(after_last.strip())
         for role in () if self.ends_turns else ("user", "tool"):
             turns = [*PROBE[:2], replace(PROBE[2], role=role)]
@@ -63,8 +79,8 @@ class AnswerFinder:
             if found := any_of(self._added_tokens).match(after_answer.lstrip()):
                 self.followers[role] = found[0]
 
-    def find(self, render: Render, messages: Sequence[Message], text: str) -> list[Span]:
-        """Return the span in `text` of each assistant message."""
+    def find(self, render: Render, messages: Sequence[Message], text: str) -> list[Answer]:
+        """Return where each assistant message lies in `text`."""
         answers = _places("assistant", messages)
         if len(answers) > 3 * _EXCERPT and (spans := self._find_in_excerpts(render, messages, text)):
             return spans
@@ -75,11 +91,11 @@ class AnswerFinder:
             )
         return self._find_by_prefixes(render, messages, text)
 
-    def find_last(self, render: Render, messages: Sequence[Message], text: str) -> list[Span]:
-        """Return the span of the last assistant message, after an empty one for each of the others."""
+    def find_last(self, render: Render, messages: Sequence[Message], text: str) -> list[Answer]:
+        """Return where the last assistant message lies, after `SKIPPED` for each of the others."""
         return self._find_by_prefixes(render, messages, text, skipped=max(len(_places("assistant", messages)) - 1, 0))
 
-    def _find_in_excerpts(self, render: Render, messages: Sequence[Message], text: str) -> list[Span] | None:
+    def _find_in_excerpts(self, render: Render, messages: Sequence[Message], text: str) -> list[Answer] | None:
         """Find the answers a few at a time, since rendering every prefix of a long conversation takes quadratic time.
 
         An excerpt is the messages before the first answer, a run of answers with all between them, and the last
@@ -90,7 +106,7 @@ class AnswerFinder:
         question = max(_places("user", messages), default=0)
         reply = next((index for index in answers if index > question), question)
         ending = sorted({question, reply, answers[-1] - 1, answers[-1]})
-        spans: list[Span] = []
+        spans: list[Answer] = []
         for first in range(0, len(answers) - 1, _EXCERPT):
             run = answers[first : first + _EXCERPT + 1]
             opening = with_slots(messages[: answers[0]]) if first else messages[: answers[0]]  # it may be very long
@@ -100,30 +116,37 @@ class AnswerFinder:
                 found = self._find_by_prefixes(render, excerpt, written := render(excerpt, False))[: len(run)]
             except BadSampleError:
                 return None
-            here, there = (found.pop(0)[1], spans[-1][1]) if first else (0, 0)
-            if not text.startswith(written[here : found[-1][1]], there):
+            here, there = (found.pop(0).end, spans[-1].end) if first else (0, 0)
+            if not text.startswith(written[here : found[-1].end], there):
                 return None
-            spans += [(start - here + there, end - here + there) for start, end in found]
+            spans += [Answer(start - here + there, end - here + there, exact) for start, end, exact in found]
         return spans
 
-    def _find_by_prefixes(self, render: Render, messages: Sequence[Message], text: str, skipped: int = 0) -> list[Span]:
-        answers = _places("assistant", messages)
+    def _find_by_prefixes(
+        self, render: Render, messages: Sequence[Message], text: str, skipped: int = 0
+    ) -> list[Answer]:
+        places = _places("assistant", messages)
         openers = [found.end() for found in re.finditer(re.escape(self._opener), text)] if self._opener else []
-        spans: list[Span] = [(0, 0)] * skipped
-        for number, index in enumerate(answers[skipped:], skipped):
+        answers = [SKIPPED] * skipped
+        for number, index in enumerate(places[skipped:], skipped):
             prompt = try_render(render, messages[:index], True)
             if prompt is not None and text.startswith(prompt):
                 start = _skip(self._header_without_prompt, text, len(prompt))
-            elif len(openers) == len(answers):
-                start = _skip(self._after_opener, text, openers[number])
+            elif prompt is not None and text.startswith(opened := prompt.removesuffix(self.after_opener)):
+                start = len(opened)
+            elif len(openers) == len(places):
+                start = _skip(self.after_opener, text, openers[number])
+            elif (bare := try_render(render, _without_reasoning(messages[:index]), True)) and text.startswith(bare):
+                start = len(bare)  # gpt-oss drops the reasoning of its tool calls once it has answered
             else:
-                raise BadSampleError(_NOT_FOUND)
+                raise AnswersNotFoundError(_NOT_FOUND)
             so_far = text if index + 1 == len(messages) else try_render(render, messages[: index + 1], False)
             end = self._end(text, start, so_far or "")
-            if not (spans[-1][1] if spans else 0) <= start <= end:
-                raise BadSampleError(_NOT_FOUND)
-            spans.append((start, end))
-        return spans
+            if not (answers[-1].end if answers else 0) <= start <= end:
+                raise AnswersNotFoundError(_NOT_FOUND)
+            as_generated = text.startswith(prompt or "") and (so_far or text).startswith(text[:end])
+            answers.append(Answer(start, end, as_generated))
+        return answers
 
     def _end(self, text: str, start: int, so_far: str) -> int:
         if len(so_far) > start and text.startswith(so_far):
@@ -135,7 +158,7 @@ class AnswerFinder:
             return start + len(text[start : found.start() if found else None].rstrip())
         if found := any_of([*self.closers, *own_closer]).search(text, start):
             return found.end()
-        raise BadSampleError(_NOT_FOUND)
+        raise AnswersNotFoundError(_NOT_FOUND)
 
 
 def common_prefix(one: str, other: str) -> str:
@@ -145,6 +168,10 @@ def common_prefix(one: str, other: str) -> str:
 
 def _places(role: str, messages: Sequence[Message]) -> list[int]:
     return [index for index, message in enumerate(messages) if message.role == role]
+
+
+def _without_reasoning(messages: Sequence[Message]) -> list[Message]:
+    return [replace(message, extras={**message.extras, "reasoning_content": None}) for message in messages]
 
 
 def _skip(prefix: str, text: str, start: int) -> int:

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from mm_datamodule.encoding.text.answers import PROBE, AnswerFinder, common_prefix
+from mm_datamodule.encoding.text.answers import PROBE, SKIPPED, Answer, AnswerFinder, common_prefix
 from mm_datamodule.encoding.text.template import SLOT, ContentForm, Render, Template, left_out, try_render, with_slots
 from mm_datamodule.encoding.text.tokens import Span
 from mm_datamodule.errors import BadSampleError
@@ -27,7 +27,7 @@ _CONTENT = "\ufdd1"  # replaces content that we want to find; Unicode never assi
 @dataclass(frozen=True, slots=True)
 class RenderedChat:
     text: str
-    answers: list[Span]  # in characters, one for each assistant message; empty for a prompt
+    answers: list[Answer]  # one for each assistant message; empty for a prompt
     form: ContentForm
     dropped_reasoning: Sequence[int] = ()  # the messages whose reasoning the template left out
 
@@ -35,24 +35,25 @@ class RenderedChat:
 class _Outline:
     """What the template writes for one shape of conversation. `text` has slots, and `answers` are spans in it."""
 
-    def __init__(self, form: ContentForm, text: str, answers: list[Span]) -> None:
+    def __init__(self, form: ContentForm, text: str, answers: list[Answer]) -> None:
         slots = list(SLOT.finditer(text))
         self.form = form
+        self._as_generated = [answer.as_generated for answer in answers]
         self._pieces = SLOT.split(text)[::2]  # the text before, between and after the slots
         self._slots = [int(slot[1]) for slot in slots]
         ends, lengths = [slot.end() for slot in slots], list(accumulate((len(slot[0]) for slot in slots), initial=0))
-        edges = [(edge, bisect_right(ends, edge)) for answer in answers for edge in answer]
+        edges = [(edge, bisect_right(ends, edge)) for answer in answers for edge in (answer.start, answer.end)]
         # For each start and end of an answer: how many of the template's characters, and how many slots, precede it.
         self._edges = [(edge - lengths[before], before) for edge, before in edges]
 
-    def answers(self, texts: Sequence[str], text: str) -> list[Span] | None:
+    def answers(self, texts: Sequence[str], text: str) -> list[Answer] | None:
         """Return the answers in `text` if it equals this outline filled with `texts`, as they are or trimmed."""
         fills = [texts[slot] for slot in self._slots]
         if self._filled(fills) != text and self._filled(fills := [fill.strip() for fill in fills]) != text:
             return None
         filled = list(accumulate(map(len, fills), initial=0))
         places = [written + filled[slots] for written, slots in self._edges]
-        return list(zip(places[::2], places[1::2], strict=True))
+        return list(map(Answer, places[::2], places[1::2], self._as_generated))
 
     def _filled(self, fills: list[str]) -> str:
         parts = [""] * (2 * len(fills) + 1)
@@ -74,17 +75,33 @@ class ChatRenderer:
         self.finder = AnswerFinder(partial(template.render, form=form), added_tokens, tokenizer.eos_token)
 
     def render(self, conversation: Conversation, *, prompt: bool, only_last: bool = False) -> RenderedChat:
-        """Render the text and find its answers. `only_last` may leave the earlier answers' spans empty, for speed."""
+        """Render the text and find its answers. With `only_last`, the earlier ones are skipped, for speed."""
         messages = conversation.messages
         if conversation.tools or any(message.extras for message in messages):
             return self._render_with_extras(conversation, prompt, only_last)
-        outline = self._outline(messages, prompt)
+        outline = self._outline(messages, prompt, only_last)
         text = self._template.render(messages, prompt, form=outline.form)
         answers = [] if prompt else outline.answers([p for m in messages for p in m.parts if isinstance(p, str)], text)
         if answers is None:
             render = partial(self._template.render, form=outline.form)
             return self._with_answers(render, messages, text, outline.form, only_last)
         return RenderedChat(text, answers, outline.form)
+
+    def after_own_prompt(self, conversation: Conversation, rendered: RenderedChat) -> RenderedChat:
+        """Put the final answer behind the prompt that inference gives, where the template writes it behind another.
+
+        Gemma 4's larger models end that prompt with an empty thought, and DeepSeek-R1 with an open one.
+        """
+        *earlier, last = rendered.answers
+        prompt = self._template.render(conversation.messages[:-1], True, form=rendered.form, tools=conversation.tools)
+        words, after = rendered.text[last.start : last.end], rendered.text[last.end :]
+        if prompt.rstrip().endswith("<think>"):
+            words = words.lstrip().removeprefix("<think>").lstrip()
+            words = words if "</think>" in words else "\n</think>\n\n" + words
+        alike = len(common_prefix(prompt, rendered.text))
+        answers = [answer if answer.end <= alike else SKIPPED for answer in earlier]
+        answers.append(Answer(len(prompt), len(prompt) + len(words)))
+        return replace(rendered, text=prompt + words + after, answers=answers)
 
     def content_spans(self, conversation: Conversation, indexes: list[int], rendered: RenderedChat) -> list[Span]:
         """Find these messages' content in the text, by rendering with other content and seeing what changes."""
@@ -105,12 +122,13 @@ class ChatRenderer:
             spans.append((start, len(text) - len(common_prefix(text[start:][::-1], other[start:][::-1]))))
         return spans
 
-    def _outline(self, messages: Sequence[Message], prompt: bool) -> _Outline:
-        shape = prompt, *[(m.role, *[isinstance(p, str) or p.kind for p in m.parts]) for m in messages]
+    def _outline(self, messages: Sequence[Message], prompt: bool, only_last: bool) -> _Outline:
+        shape = prompt, only_last, *[(m.role, *[isinstance(p, str) or p.kind for p in m.parts]) for m in messages]
         if (outline := self._outlines.get(shape)) is None:
             slotted = with_slots(messages)
             form, text = self._template.choose_form(slotted, prompt, self._forms)
-            answers = [] if prompt else self.finder.find(partial(self._template.render, form=form), slotted, text)
+            find = self.finder.find_last if only_last else self.finder.find
+            answers = [] if prompt else find(partial(self._template.render, form=form), slotted, text)
             if len(self._outlines) >= _MAX_OUTLINES:
                 self._outlines.clear()
             outline = self._outlines[shape] = _Outline(form, text, answers)
@@ -139,12 +157,16 @@ class ChatRenderer:
         """Find the answers of a row that fits no outline, as when the template parses reasoning out of its text."""
         answers = (self.finder.find_last if only_last else self.finder.find)(render, messages, text)
         places = [index for index, message in enumerate(messages) if message.role == "assistant"]
-        spans = dict(zip(places, answers, strict=True))
-        last = spans.pop(len(messages) - 1, None)
-        if last and any(thought not in text[slice(*last)] for thought, _ in _inline_reasoning(messages[-1])):
+        written = {index: text[start:end] for index, (start, end, _) in zip(places, answers, strict=True)}
+        last = written.pop(len(messages) - 1, None)
+        if last is not None and any(thought not in last for thought, _ in _inline_reasoning(messages[-1])):
             raise left_out("the last answer's reasoning")
-        dropped = [index for index, span in spans.items() if _lacks_reasoning(messages[index], text[slice(*span)])]
+        dropped = [index for index, words in written.items() if _lacks_reasoning(messages[index], words)]
         return RenderedChat(text, answers, form, dropped)
+
+
+def has_reasoning(message: Message) -> bool:
+    return bool(message.extras.get("reasoning_content")) or any(thought for thought, _ in _inline_reasoning(message))
 
 
 def _inline_reasoning(message: Message) -> list[tuple[str, str]]:

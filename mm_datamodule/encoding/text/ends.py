@@ -9,7 +9,7 @@ from mm_datamodule.types.conversation import Message
 
 
 class AnswerEnds:
-    """Labels a stop token after each answer that is trained on, and writes one if none is there.
+    """Writes a stop token after each answer that has none, and labels it if the answer is trained on.
 
         LLaVA-1.5   USER: Hi ASSISTANT: Hello USER: …      the EOS is put after "Hello"
         GLM         <|user|>Hi<|assistant|>Hello<|user|>…  `<|user|>` stops generation, so it is labelled
@@ -21,9 +21,10 @@ class AnswerEnds:
         self._stops = tuple(stops)
         self._following_stop = re.compile(rf"\s*(?:{any_of(stops).pattern})")
         self._ends = {role: followers[role] if followers.get(role) in stops else stops[0] for role in ("user", "tool")}
+        self.changes_history = followers.get("user") not in stops  # or else only a final answer lacks its end
 
     def add(self, written: PreparedText, answers: Sequence[tuple[Message, Span]]) -> PreparedText:
-        text, changes = written.text, []
+        text, changes, trained = written.text, [], []
         for message, (start, end) in answers:
             if text.endswith(self._stops, start, end):  # the row spells its own
                 continue
@@ -31,4 +32,5 @@ class AnswerEnds:
                 changes.append((found.span(), found[0]))
             else:
                 changes.append(((end, end), self._ends["tool" if message.extras.get("tool_calls") else "user"]))
-        return written.with_labelled(changes) if changes else written
+            trained.append(message.loss)
+        return written.with_ends(changes, trained) if changes else written

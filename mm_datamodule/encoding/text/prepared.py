@@ -4,12 +4,13 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mm_datamodule.encoding.text.tokenised import TokenisedText
-from mm_datamodule.encoding.text.tokens import BREAK, MediaTokens, Span
+from mm_datamodule.encoding.text.tokens import BREAK, SEAM, MediaTokens, Span
 from mm_datamodule.types.notices import Notice
 
 
@@ -29,15 +30,21 @@ class PreparedText:
         text, labelled, _ = self._replace([(found.span(), "") for found in re.finditer(BREAK, self.text)])
         return replace(self, text=text, labelled=labelled)
 
-    def with_labelled(self, changes: Sequence[tuple[Span, str]]) -> "PreparedText":
-        """Replace each of these spans with a text that is labelled, and has the weight of the labels before it."""
+    def with_seam(self, place: int) -> "PreparedText":
+        """Keep the tokens before `place` as they would be if the text ended there."""
+        text, labelled, _ = self._replace([((place, place), SEAM)])
+        return replace(self, text=text, labelled=labelled)
+
+    def with_ends(self, changes: Sequence[tuple[Span, str]], trained: Sequence[bool]) -> "PreparedText":
+        """Replace each span with its text. One that is `trained` is labelled, with the weight of the labels before."""
         text, labelled, starts = self._replace(changes)
-        added = [(start, start + len(new)) for start, (_, new) in zip(starts, changes, strict=True)]
+        ends = [(start, start + len(new)) for start, (_, new) in zip(starts, changes, strict=True)]
+        added = list(compress(ends, trained))
         if not self.weights:
-            return replace(self, text=text, labelled=sorted([*subtract_spans(labelled, added), *added]))
+            return replace(self, text=text, labelled=sorted([*subtract_spans(labelled, ends), *added]))
         weighted = [(span, self.weights[max(bisect_left(labelled, (span[0], 0)) - 1, 0)]) for span in added]
         for span, weight in zip(labelled, self.weights, strict=True):
-            weighted += [(piece, weight) for piece in subtract_spans([span], added)]
+            weighted += [(piece, weight) for piece in subtract_spans([span], ends)]
         spans, weights = zip(*sorted(weighted), strict=True)
         return replace(self, text=text, labelled=list(spans), weights=weights)
 
@@ -82,7 +89,7 @@ class PreparedText:
 
     def input_ids(self, tokens: TokenisedText, items: int, length: int) -> NDArray[np.int64]:
         """Return the first `length` ids, which hold the first `items` media items."""
-        text_ids = np.array(tokens.encoding.ids, np.int64)
+        text_ids = np.array(tokens.ids, np.int64)
         parts, done = [np.array(self.start_ids, np.int64)], 0
         for char, item in self.media[:items]:
             anchor = tokens.first_token(char + item.anchor) + 1

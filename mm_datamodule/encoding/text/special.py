@@ -12,19 +12,18 @@ from mm_datamodule.types.notices import Notice
 
 STAYED_TEXT = Notice(
     "the text spells a special token that marks a turn, an end or a media item, and it stays ordinary text. Set "
-    "`special_tokens: all` on the dataset to make such spellings tokens, or `none` to keep all of them as text. "
-    "Text that has its turns written out belongs in a plain `text` row, since any other row gets the template too."
-)
-OTHER_MODELS_TURNS = Notice(
-    "the text spells a token that marks a turn or an end in another model, such as <|eot_id|> or </s>. This model has "
-    "no such token, so it is read as ordinary text. Remove it, or set `special_tokens: none` if it is meant as text."
+    "`special_tokens: all` on the dataset to make this model's spellings tokens, or `none` if they are meant as text."
 )
 
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-_TURN_MARKS = (
+WELL_KNOWN_ENDS = (
     *END_OF_TEXT,
-    *(f"<|{name}|>" for name in ("im_start", "im_end", "start_header_id", "eot_id", "user", "assistant", "end")),
-    *("<start_of_turn>", "<end_of_turn>", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *(f"<|{name}|>" for name in ("im_end", "eot_id", "eom_id", "eot", "end", "return", "END_OF_TURN_TOKEN")),
+    *("<end_of_turn>", "<turn|>", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+)
+WELL_KNOWN_STARTS = (
+    *(f"<|{name}|>" for name in ("begin_of_text", "im_start", "start_header_id", "system", "user", "assistant")),
+    *("<bos>", "<start_of_turn>", "<|turn>", "<\uff5cbegin\u2581of\u2581sentence\uff5c>"),
 )
 # Tokens that mark a turn or a media item in the vocabularies that have them, even if this template does not use them.
 _WELL_KNOWN = re.compile(
@@ -46,22 +45,41 @@ def reserved_tokens(controls: Collection[str], known: Collection[str], templates
     ]
 
 
-def foreign_turn_marks(controls: Collection[str], templates: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern for the tokens that mark turns in well-known models, and mean nothing to this one."""
+def foreign_turn_marks(controls: Collection[str], templates: Iterable[str]) -> list[str]:
+    """Return the tokens that mark turns in well-known models, and mean nothing to this one."""
     own = "\n".join((*controls, *templates))
-    return any_of([mark for mark in _TURN_MARKS if mark not in own])
+    return [mark for mark in (*WELL_KNOWN_STARTS, *WELL_KNOWN_ENDS) if mark not in own]
 
 
-def refuse_templated(conversation: Conversation, marks: tuple[str, ...], closers: Iterable[str]) -> None:
-    """Refuse a message that begins by opening a turn, as a prompt does once a chat template has been applied."""
+def refuse_templated(conversation: Conversation, marks: re.Pattern[str], closers: Collection[str]) -> None:
+    """Refuse a text to which a chat template has been applied: it begins by opening a turn, and marks a further one."""
     for message in conversation.messages:
+        if message.role == "assistant" and not conversation.plain:
+            continue
         text = "".join(part for part in message.parts if isinstance(part, str)).lstrip()
-        if message.role != "assistant" and text.startswith(marks) and not text.startswith(tuple(closers)):
+        opening = marks.match(text)
+        if opening is None or opening[0] in closers or not marks.search(text, opening.end()):
+            continue
+        if conversation.plain:
             raise BadSampleError(
-                f"its prompt begins with {next(filter(text.startswith, marks))}, so it has a chat template already and "
-                "would get it twice. Give the words of each turn alone, or join prompt and answer in a column `text`, "
-                "all of which is labelled. To keep such tokens as text, set `special_tokens: none`."
+                f"its text begins with {opening[0]}, so it has a chat template already, whose tokens would be trained "
+                "as ordinary text. If it is this model's template, set `special_tokens: all`. Otherwise give the turns "
+                "as `messages`. To keep such tokens as text, set `special_tokens: none`."
             )
+        raise BadSampleError(
+            f"its prompt begins with {opening[0]}, so it has a chat template already and would get it twice. Give the "
+            "words of each turn alone. Or join prompt and answer in a column `text`, all of which is labelled, and "
+            "set `special_tokens: all`. To keep such tokens as text, set `special_tokens: none`."
+        )
+
+
+def spells_any(conversation: Conversation, tokens: re.Pattern[str]) -> bool:
+    """Quickly tell whether any text spells one of the tokens, which in most conversations none does."""
+    texts = [part for message in conversation.messages for part in message.parts if isinstance(part, str)]
+    others = [message.extras for message in conversation.messages if message.extras]
+    if others or conversation.tools or conversation.objects:
+        texts += strings_in((others, conversation.tools, conversation.objects and conversation.objects.names))
+    return bool(tokens.search("".join(texts)))
 
 
 class Escaper:
@@ -69,14 +87,6 @@ class Escaper:
 
     def __init__(self, tokens: Iterable[str]) -> None:
         self._token = any_of(tokens)
-
-    def finds_any(self, conversation: Conversation) -> bool:
-        """Quickly tell whether there is anything to escape, which in most conversations there is not."""
-        texts = [part for message in conversation.messages for part in message.parts if isinstance(part, str)]
-        others = [message.extras for message in conversation.messages if message.extras]
-        if others or conversation.tools or conversation.objects:
-            texts += strings_in((others, conversation.tools, conversation.objects and conversation.objects.names))
-        return bool(self._token.search("".join(texts)))
 
     def escape(self, conversation: Conversation) -> Conversation:
         objects = conversation.objects and replace(conversation.objects, names=self._escape(conversation.objects.names))
@@ -107,6 +117,14 @@ def split_end(message: Message, ends: Sequence[str]) -> tuple[Message, str]:
     while found := next((end for end in ends if text.endswith(end, 0, _without_space(text, length))), ""):
         length, first = _without_space(text, length) - len(found), found
     return replace(message, parts=(*message.parts[:-1], text[:length])), first
+
+
+def without_start(conversation: Conversation, start: str) -> Conversation:
+    """Take this token off the beginning of a conversation's text."""
+    first, *others = conversation.messages
+    if not first.parts or not isinstance(text := first.parts[0], str):
+        return conversation
+    return replace(conversation, messages=(replace(first, parts=(text.removeprefix(start), *first.parts[1:])), *others))
 
 
 def _without_space(text: str, end: int) -> int:

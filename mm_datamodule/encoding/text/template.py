@@ -25,8 +25,8 @@ _TODAY = datetime(2024, 7, 26)  # some templates write the date, and a sample mu
 class Template:
     """A compiled chat template. `tags` is the text written for each kind of media when content is a string."""
 
-    def __init__(self, source: str, tokenizer: Any, tags: Mapping[MediaKind, str]) -> None:
-        self._render, self._tags = _compile(source, tokenizer), tags
+    def __init__(self, source: str, tokenizer: Any, tags: Mapping[MediaKind, str], **variables: Any) -> None:
+        self._render, self._tags = partial(_compile(source, tokenizer), **variables), tags
 
     def render(self, messages: Sequence[Message], prompt: bool, *, form: ContentForm, tools: Tools = ()) -> str:
         turns = [self._turn(message, form) for message in messages]

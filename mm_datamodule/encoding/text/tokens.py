@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Encoding, Tokenizer, models
+from tokenizers import Tokenizer, models
 
 from mm_datamodule.encoding.text.tokenised import TokenisedText
 from mm_datamodule.errors import BadSampleError, ConfigError
@@ -20,8 +20,11 @@ Span: TypeAlias = tuple[int, int]  # half-open
 # A control token is escaped by putting these two characters, which Unicode never assigns, inside it. A tokenizer looks
 # for control tokens before it normalises, so one whose normaliser deletes them sees the original as ordinary text.
 BREAK = "\ufdd0\ufdef"
+# No token reaches across these two characters, and they are no token themselves. They part a prompt from its answer.
+SEAM = "\ufdd2\ufdef"
 SHORT_TEXT = 2**16  # characters; a text up to this length is always tokenised whole
 _MARGIN = 1024  # tokens
+_MAX_REMEMBERED = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,21 +59,29 @@ class TextTokenizer:
         self._control_ids = {number for number, token in added.items() if token.content in self.controls}
         self._control_run = re.compile(f"({any_of(self.controls).pattern})\\1*")
         self._is_bpe = isinstance(self._backend.model, models.BPE)
+        self._merges = lru_cache(_MAX_REMEMBERED)(self._changes_tokens)
         probe = self._backend.encode("a")
         self.start_ids: list[int] = probe.ids[: probe.special_tokens_mask.index(0)] if probe.tokens else []
 
     def encode(self, texts: Sequence[str]) -> list[TokenisedText]:
         """Tokenise whole texts, which is faster for many at once."""
         _reset(self._backend)
-        usual = [text for text in texts if BREAK not in text]
+        usual = [text for text in texts if not _is_marked(text)]
         if len(usual) > 1:
             encodings = iter(self._backend.encode_batch(usual, add_special_tokens=False))
         else:  # this call starts no threads, and a loader's worker must not start any
             encodings = (self._backend.encode(text, add_special_tokens=False) for text in usual)
         return [
-            TokenisedText(self._encode_escaped(text) if BREAK in text else next(encodings), len(text), len(text))
+            self._encode_marked(text) if _is_marked(text) else TokenisedText(next(encodings), len(text), len(text))
             for text in texts
         ]
+
+    def merges_at(self, text: str, place: int) -> bool:
+        """Whether a line break at `place` would join the text on both sides into one token, as two line breaks do."""
+        around = text[max(place - 1, 0) : place + 1]
+        if "\n" not in around or not around[1:].isspace():
+            return False
+        return self._merges(text[max(place - 32, 0) : place], text[place : place + 4])
 
     def encode_start(self, text: str, tokens: int, limits: Limits) -> TokenisedText:
         """Tokenise enough of a text for its first `tokens` tokens to be those of the whole text.
@@ -81,14 +92,14 @@ class TextTokenizer:
         read = max(SHORT_TEXT, 5 * wanted)
         while True:
             read = min(read, len(text), most)
-            encoding = self.encode([text[:read]])[0].encoding
-            count = len(encoding)
+            [start] = self.encode([text[:read]])
+            encoding, count = start.encoding, len(start.encoding)
             # A BPE merge looks at neighbours only. Other models split a whole word at once, so the word must be over.
             if read == len(text) or (
                 count >= wanted
                 and (self._is_bpe or encoding.token_to_word(tokens) != encoding.token_to_word(count - 1))
             ):
-                return TokenisedText(encoding, read, len(text))
+                return TokenisedText(encoding, read, len(text), start.seams)
             if read == most:
                 raise BadSampleError(
                     f"its text has {len(text):,} characters, and the dataset's limits.max_tokenised_characters is "
@@ -99,12 +110,12 @@ class TextTokenizer:
     def check_escaped(self, text: str, tokens: TokenisedText) -> None:
         """Refuse a text in which an escaped token still became a control token, as happens in a few vocabularies."""
         if BREAK in text:
-            ids = tokens.encoding.ids
+            ids = tokens.ids
             for found in re.compile(BREAK).finditer(text, 1, tokens.read):
                 token = tokens.first_token(found.start() - 1)
                 # A break also follows each text part that is next to a spelling, and such a part may end in a token.
                 if ids[token] in self._control_ids and token == tokens.first_token(found.end()):
-                    raise cannot_be_text(tokens.encoding.tokens[token])
+                    raise cannot_be_text(str(self._backend.id_to_token(ids[token])))
 
     def media_tokens(self, text: str) -> MediaTokens:
         runs = list(self._control_run.finditer(text))
@@ -129,8 +140,15 @@ class TextTokenizer:
             length=length,
         )
 
-    def _encode_escaped(self, text: str) -> Encoding:
-        return self._escaping_backend.encode(text, add_special_tokens=False)
+    def _changes_tokens(self, before: str, after: str) -> bool:
+        alone, joined = (self.encode([text])[0].ids for text in (before, before + after))
+        return joined[: len(alone)] != alone
+
+    def _encode_marked(self, text: str) -> TokenisedText:
+        encoding = self._escaping_backend.encode(text, add_special_tokens=False)
+        seam = self._escaping_backend.token_to_id(SEAM)
+        seams = [place for place, number in enumerate(encoding.ids) if number == seam]
+        return TokenisedText(encoding, len(text), len(text), seams)
 
     @cached_property
     def _escaping_backend(self) -> Tokenizer:
@@ -139,7 +157,9 @@ class TextTokenizer:
         state["normalizer"] = {"type": "Sequence", "normalizers": [delete, *filter(None, [state["normalizer"]])]}
         for token in state["added_tokens"]:
             token["normalized"] &= token["content"] not in self.controls
-        return Tokenizer.from_str(json.dumps(state))
+        backend = Tokenizer.from_str(json.dumps(state))
+        backend.add_special_tokens([SEAM])
+        return backend
 
 
 def backend_of(tokenizer: Any) -> Tokenizer:
@@ -163,6 +183,10 @@ def cannot_be_text(spelling: str) -> BadSampleError:
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     """Return a pattern that matches the longest of `strings`, and never matches if there are none."""
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
+
+
+def _is_marked(text: str) -> bool:
+    return BREAK in text or SEAM in text
 
 
 def _reset(backend: Tokenizer) -> None:
