@@ -1,7 +1,6 @@
 """Collates samples into one micro-batch, packed or padded, that a transformers model takes as `model(**batch)`."""
 
 import os
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
@@ -9,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from mm_datamodule.batching.positions import PackPositions
 from mm_datamodule.batching.trees import (
     TreeMask,
     check_rules_take_trees,
@@ -17,7 +17,7 @@ from mm_datamodule.batching.trees import (
     without_shared_prefixes,
 )
 from mm_datamodule.encoding.architecture import host_fields
-from mm_datamodule.encoding.fields import GRIDS, sample_from_fields, token_tensors
+from mm_datamodule.encoding.fields import GRIDS, MASKS, sample_from_fields, token_tensors
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
@@ -49,7 +49,7 @@ class _Collator:
             return fields
         if not isinstance(fields, Mapping):
             raise TypeError(f"A sample must be a mapping with input_ids, not a {type(fields).__name__}.")
-        usual = {name: value for name, value in fields.items() if name not in self.token_fields}
+        usual = {name: value for name, value in fields.items() if name not in self.token_fields or name in MASKS}
         sample = self.rules.adopt(usual) if self._knows_family else sample_from_fields(usual, self.media_token_ids)
         if not self.token_fields:
             return sample
@@ -120,10 +120,9 @@ class PackingCollator(_Collator):
                 "would be wrong. Pass model=<its name or path>, or give each sample position_ids of shape [3, length]."
             )
         if not self._knows_family and any(sample.media and "token_type_ids" in sample.tokens for sample in pack):
-            warnings.warn(
+            raise ConfigError(
                 "These samples have media and token_type_ids, as Gemma 3's do, whose stock attention is wrong for an "
-                "ordinary pack. Pass model=<its name or path>.",
-                stacklevel=2,
+                "ordinary pack. Pass model=<its name or path>."
             )
         batch = self.join(pack)
         has_plain_positions = getattr(batch.get("position_ids"), "ndim", None) == 2
@@ -132,6 +131,8 @@ class PackingCollator(_Collator):
                 f"This model uses M-RoPE, and {type(self.rules).__name__} gives its images plain positions. Have its "
                 'adapt_pack set position_ids of shape [4, 1, T], or set batching="bucket".'
             )
+        if has_plain_positions and not self._knows_family:
+            batch["position_ids"] = PackPositions.of(batch["position_ids"])
         return batch
 
     def join(self, pack: Sequence[Sample]) -> dict[str, Any]:

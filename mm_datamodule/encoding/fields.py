@@ -14,7 +14,11 @@ from mm_datamodule.types.sample import IGNORED, EncodedMedia, Sample
 
 TokenIds: TypeAlias = Mapping[MediaKind, int | Collection[int]]  # each kind's placeholder tokens
 
-_LABEL_MASKS = ("assistant_masks", "completion_mask")  # 0 keeps a token out of the labels
+# A token where one of these is 0 gets no label. TRL's two are then removed, and the others stay for a user's own loss.
+_TRL_MASKS = ("assistant_masks", "completion_mask")
+_MASKED = ("loss", "label", "labels", "target", "answer", "response", "assistant", "completion", "train", "action")
+_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "token_weights")  # masks only if given for each token
+MASKS = (*(f"{what}_{word}" for what in _MASKED for word in ("mask", "masks")), "assistant_tokens_mask", *_WEIGHTS)
 TOKEN_FIELDS = (
     "input_ids",
     "labels",
@@ -25,7 +29,7 @@ TOKEN_FIELDS = (
     "image_mask",
     "video_mask",
     "audio_mask",
-    *_LABEL_MASKS,
+    *_TRL_MASKS,
 )
 MEDIA_FIELDS: dict[MediaKind, tuple[str, ...]] = {
     "image": (
@@ -59,11 +63,12 @@ def sample_from_fields(fields: Mapping[str, Any], token_ids: TokenIds | None = N
     spans the whole sample, so that no cut splits it.
     """
     fields = {name: value for name, value in fields.items() if value is not None}
-    tokens = token_tensors(fields, TOKEN_FIELDS)
+    masks = masks_in(fields)
+    tokens = token_tensors(fields, (*TOKEN_FIELDS, *masks))
     tokens.setdefault("labels", tokens["input_ids"])
-    for name in _LABEL_MASKS:
-        if name in tokens:
-            tokens["labels"] = tokens["labels"].masked_fill(tokens.pop(name) == 0, IGNORED)
+    for name in masks:
+        mask = tokens.pop(name) if name in _TRL_MASKS else tokens[name]
+        tokens["labels"] = tokens["labels"].masked_fill(mask == 0, IGNORED)
     if "position_ids" in tokens and (positions := _mrope_rows(tokens.pop("position_ids"))) is not None:
         tokens["position_ids"] = positions
 
@@ -78,9 +83,28 @@ def sample_from_fields(fields: Mapping[str, Any], token_ids: TokenIds | None = N
         if isinstance(items := fields.get(name), list | tuple | Tensor | np.ndarray):
             media += [EncodedMedia(kind, 0, length, {}) for item in items if not isinstance(item, str)]
 
-    known = {"attention_mask", *TOKEN_FIELDS}.union(*MEDIA_FIELDS.values())
+    known = {"attention_mask", *TOKEN_FIELDS, *masks}.union(*MEDIA_FIELDS.values())
     extras = {name: value for name, value in fields.items() if name not in known}
     return Sample(tokens, _merge_overlaps(media), extras)
+
+
+def masks_in(fields: Mapping[str, Any]) -> list[str]:
+    """Return the names of the fields that choose the labels of a sample or of a padded batch."""
+    present = [name for name in MASKS if fields.get(name) is not None]
+    return [name for name in present if name not in _WEIGHTS or _is_per_token(fields[name], fields.get("input_ids"))]
+
+
+def _is_per_token(values: Any, input_ids: Any) -> bool:
+    """Axes of size 1 do not count, since a sample's fields may or may not have a batch axis."""
+    sizes, expected = ([size for size in _lengths(field) if size != 1] for field in (values, input_ids))
+    return bool(sizes) and sizes == expected
+
+
+def _lengths(values: Any) -> tuple[int, ...]:
+    """Return an array's shape, or that of nested lists as their first entries show it."""
+    if isinstance(values, list | tuple):
+        return (len(values), *_lengths(values[0])) if values else (0,)
+    return tuple(getattr(values, "shape", ()))
 
 
 def token_tensors(fields: Mapping[str, Any], names: Collection[str]) -> dict[str, Tensor]:

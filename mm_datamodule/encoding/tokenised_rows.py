@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from mm_datamodule.encoding.fields import MEDIA_FIELDS, TOKEN_FIELDS, token_tensors
+from mm_datamodule.encoding.fields import MEDIA_FIELDS, TOKEN_FIELDS, masks_in, token_tensors
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.fields.vocabulary import is_webdataset_row
@@ -16,47 +16,27 @@ WEIGHTS_NOT_APPLIED = Notice(
     "a mask holds weights other than 0 and 1. Tokens at 0 get no label and all others count alike, unless your own "
     "loss reads the weights from the batch."
 )
-# A token where one of these is 0 gets no label. `BatchRules.adopt` applies completion_mask and assistant_masks.
-_MASKS = frozenset(
-    f"{what}_{kind}"
-    for what in (
-        "loss",
-        "label",
-        "labels",
-        "target",
-        "answer",
-        "response",
-        "assistant",
-        "completion",
-        "train",
-        "action",
-    )
-    for kind in ("mask", "masks")
-) - {"completion_mask", "assistant_masks"} | {"assistant_tokens_mask"}
-_WEIGHTS = frozenset({"loss_scale", "loss_weight", "loss_weights", "token_weights"})  # masks, if given for each token
 _FOR_THE_MODEL = frozenset(TOKEN_FIELDS).union(*MEDIA_FIELDS.values())
 
 
 def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple[Sample, tuple[Notice, ...]]:
     """Return the row's sample and its notices. Masks are applied, and stay in the sample like any per-token field."""
-    # An ignored field stays in the sample as it is. A loss_mask is still joined like the tokens, as the collators do.
-    ignored = set(row.passed_on) - {"loss_mask"}
+    fields = {name: value for name, value in row.fields.items() if name not in row.passed_on}
+    masks = masks_in(fields)
+    per_token: dict[str, Tensor] = {}
+    for name in (*row.token_fields, *masks):
+        if name not in _FOR_THE_MODEL:
+            per_token |= _token_field(row, name)
+    sample = rules.adopt(fields)
+    tokens = sample.tokens | {name: values for name, values in per_token.items() if name in sample.extras}
+    # An ignored field stays in the sample as it is, but a loss_mask is still joined like the tokens.
     as_they_are = {name: row.fields[name] for name in row.passed_on if name not in _FOR_THE_MODEL}
-    sample = rules.adopt({name: value for name, value in row.fields.items() if name not in ignored})
-    masks = [name for name in sample.extras if name in _MASKS or (name in _WEIGHTS and name in row.token_fields)]
-    tokens = dict(sample.tokens)
-    for name in dict.fromkeys(name for name in (*row.token_fields, *masks) if name in sample.extras):
-        try:
-            tokens |= token_tensors(row.fields, [name])
-        except BadSampleError as error:
-            remedy = f"To pass over it, set `ignore: [{name}]` on the dataset."
-            raise BadSampleError(f"{error} {remedy}") from error
-    notices: tuple[Notice, ...] = ()
-    for name in (name for name in ("loss_mask", *masks) if name in tokens and name not in row.passed_on):
-        tokens["labels"] = tokens["labels"].masked_fill(tokens[name] == 0, IGNORED)
-        notices += (WEIGHTS_NOT_APPLIED,) * bool(((tokens[name] != 0) & (tokens[name] != 1)).any())
+    if "loss_mask" in row.passed_on:
+        tokens |= token_tensors(row.fields, ["loss_mask"])
+    has_weights = any(((tokens[name] != 0) & (tokens[name] != 1)).any() for name in masks if name in tokens)
+    notices: tuple[Notice, ...] = (WEIGHTS_NOT_APPLIED,) * has_weights
     if not notices and row.fields.get("labels") is None and tokens["labels"].equal(tokens["input_ids"]):
-        others = [name for name in row.token_fields if name in sample.extras and name not in masks]
+        others = [name for name in row.token_fields if name in sample.extras]
         notices = tuple(notice for name in others if (notice := _may_choose_labels(name, tokens[name])))
     sample = replace(sample, tokens=tokens, extras={k: v for k, v in sample.extras.items() if k not in tokens})
     structures = [name for name, value in sample.extras.items() if _is_structure(value)]
@@ -68,6 +48,13 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
         raise BadSampleError("the row has no token to train on.")
     weights = ((0, len(sample), row.weight),) * (row.weight != 1)
     return replace(sample, extras=sample.extras | as_they_are, weights=weights), (*notices, *unread)
+
+
+def _token_field(row: EncodedRow, name: str) -> dict[str, Tensor]:
+    try:
+        return token_tensors(row.fields, [name])
+    except BadSampleError as error:
+        raise BadSampleError(f"{error} To pass over it, set `ignore: [{name}]` on the dataset.") from error
 
 
 def _may_choose_labels(name: str, values: Tensor) -> Notice | None:

@@ -11,6 +11,7 @@ from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.batching.collators import PackingCollator, PaddingCollator
 from mm_datamodule.batching.divisors import with_divisors
 from mm_datamodule.batching.fillers import fillers_for
+from mm_datamodule.encoding.fields import masks_in
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.loading.micro_batch import MicroBatch
@@ -112,10 +113,12 @@ class Assembler:
         return tuple(row * labels.shape[1] for row in range(len(samples)))
 
     def _fields(self, entry: LoadedSample) -> Mapping[str, Any]:
-        """A row that came tokenised reaches the user's collator as it came, unless it was cut."""
+        """A row that came tokenised reaches the user's collator as it came, unless it was cut or masked."""
         row, max_length = entry.row, self.length_rules.max_length
         if isinstance(row, EncodedRow) and np.shape(row.fields["input_ids"])[-1] <= max_length:
-            return row.fields
+            is_masked = any(name not in row.passed_on for name in masks_in(row.fields))
+            if not is_masked:
+                return row.fields
         return self.encoder.rules.to_fields(entry.sample)
 
 

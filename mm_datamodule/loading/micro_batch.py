@@ -23,7 +23,7 @@ class MicroBatch(NamedTuple):
         small = [
             name
             for name, value in self.arguments.items()
-            if isinstance(value, torch.Tensor) and not value.is_floating_point() and value.nbytes <= _SMALL_BYTES
+            if type(value) is torch.Tensor and not value.is_floating_point() and value.nbytes <= _SMALL_BYTES
         ]
         arrays = {name: self.arguments[name].numpy() for name in small}
         return _received, (small, self.arguments | arrays, *self[1:])

@@ -13,6 +13,7 @@ from mm_datamodule.encoding.fields import (
     TOKEN_FIELDS,
     TokenIds,
     as_tensor,
+    masks_in,
     placeholder_runs,
     token_tensors,
 )
@@ -34,7 +35,7 @@ def take_apart(
     """Return each sample's fields, without padding, and the fields that belong to no one sample."""
     rest = {name: value for name, value in batch.items() if value is not None}
     size = len(rest["input_ids"])
-    per_token = (*TOKEN_FIELDS, *token_fields)
+    per_token = (*TOKEN_FIELDS, *masks_in(rest), *token_fields)
     if getattr(rest.get("position_ids"), "ndim", 0) == 3:
         rest["position_ids"] = _samples_first(as_tensor("position_ids", rest["position_ids"]), rest)
     elif "position_ids" in rest and len(rest["position_ids"]) == 1:  # one row may stand for all

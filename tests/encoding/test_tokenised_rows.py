@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from mm_datamodule import MultimodalDataModule, PackingCollator
+from mm_datamodule import MultimodalDataModule, PackingCollator, PackingDataLoader, PaddingCollator
 from mm_datamodule.errors import UserError
 from tests.encoding.oracle import data_of, first_batch
 from tests.rows import write_rows
@@ -33,9 +33,31 @@ def test_labels_or_a_mask_under_another_name_get_a_warning_whose_remedy_works(tm
     assert f"`columns: {{{ours}: {name}}}`" in caplog.text
 
 
-def test_the_standalone_collator_only_joins_a_loss_mask():
-    batch = PackingCollator()([{"input_ids": IDS, "loss_mask": [0, 0, 1, 1]}])
-    assert (batch["labels"].tolist(), batch["loss_mask"].tolist()) == ([[-100, 5, 6, 7]], [[0, 0, 1, 1]])
+@pytest.mark.parametrize("name", ["loss_mask", "response_mask", "assistant_tokens_mask", "loss_scale", "loss_weight"])
+def test_the_standalone_parts_apply_a_mask_too(name):
+    rows = [{"input_ids": IDS, name: [0, 0, 1, 1]}, {"input_ids": IDS, name: [0, 1, 1, 0]}]
+    padded = {key: torch.tensor([row[key] for row in rows]) for key in rows[0]}
+    for batch in (
+        PackingCollator()(rows),
+        PackingCollator(token_fields=[name])(rows),
+        PaddingCollator()(rows),
+        *PackingDataLoader(rows, 8),
+        *PackingDataLoader([padded], 8),
+    ):
+        assert batch["labels"].flatten().tolist() == [-100, -100, 6, 7, -100, 5, 6, -100]
+        assert batch[name].flatten().tolist() == [0, 0, 1, 1, 0, 1, 1, 0]
+
+
+def test_a_weight_for_each_sample_of_a_square_batch_is_no_mask():
+    batch = {"input_ids": torch.tensor([IDS] * 4), "loss_weight": torch.tensor([1, 0, 0, 1])}
+    [pack] = PackingDataLoader([batch], 16, sample_fields=["loss_weight"])
+    assert pack["labels"].tolist() == [[-100, 5, 6, 7] * 4]
+
+
+def test_a_users_collator_gets_the_labels_that_a_mask_leaves(tmp_path):
+    settings = {"collator": torch.utils.data.default_collate, "batching": "pad"}
+    batch = first_batch(data_of(tmp_path, None, [{"input_ids": IDS, "loss_mask": [0, 0, 1, 1]}], 4, settings))
+    assert batch["labels"].tolist() == [[-100, -100, 6, 7]]
 
 
 def test_weights_in_a_mask_get_a_warning(tmp_path, caplog):
@@ -88,7 +110,7 @@ def test_a_per_token_field_of_another_length_is_a_bad_row(tmp_path, name):
 
 
 @pytest.mark.parametrize("collator", [None, PackingCollator()], ids=["ours", "own"])
-def test_ignored_weights_and_masks_reach_the_batch_as_the_standalone_collator_gives_them(tmp_path, collator):
+def test_ignored_weights_and_masks_reach_the_batch_and_are_not_applied(tmp_path, collator):
     own = {"loss_mask": [0, 0, 1, 1], "response_mask": [0, 1, 0, 1], "log_probs": [-1.0, -2.0, -3.0, -4.0]}
     rows = [{"input_ids": IDS, "loss_weight": weight, **own} for weight in (0, -0.5, 2)]
     settings = {"micro_batch_size": 3, "collator": collator, "batching": "pad" if collator else "pack"}
@@ -97,9 +119,11 @@ def test_ignored_weights_and_masks_reach_the_batch_as_the_standalone_collator_gi
         tmp_path, None, [row | {"note": "a", "labels": [-100] * 4} for row in rows], 4, settings, ignore=ignore
     )
     batch = first_batch(data)
-    expected = PackingCollator()([rows[sample.index] for sample in data.batch_info(0).samples])
-    assert batch.keys() - {"num_items_in_batch"} == expected.keys()
-    assert all(torch.as_tensor(batch[name]).equal(torch.as_tensor(expected[name])) for name in expected)
+    assert batch["labels"].tolist() == [[-100, 5, 6, 7] * 3]
+    assert batch["loss_mask"].tolist() == [own["loss_mask"] * 3]
+    assert (batch["response_mask"], batch["log_probs"]) == ([own["response_mask"]] * 3, [own["log_probs"]] * 3)
+    assert sorted(batch["loss_weight"]) == [-0.5, 0, 2]
+    assert "note" not in batch
     assert (batch["num_items_in_batch"], data.batch_info(0).has_weights) == (9, False)
 
 

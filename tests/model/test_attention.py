@@ -84,8 +84,11 @@ def test_a_pack_that_was_padded_by_hand_is_read_from_its_positions(tiny_model):
 def test_gemma3_images_are_bidirectional_in_their_own_sample_only(no_dense_mask):
     (stock, processor), (packed, _) = tiny.build("gemma3", "eager"), tiny.build("gemma3")
     use_packed_attention(packed)
-    with pytest.warns(UserWarning, match="Gemma 3"):  # stock attention would be wrong for this pack
-        assert_pack_equals_each_alone(stock, packed, processed("gemma3", processor))
+    samples = processed("gemma3", processor)
+    with pytest.raises(ConfigError, match="Gemma 3"):  # stock attention would be wrong for this pack
+        PackingCollator()(samples)
+    collator = PackingCollator()
+    assert_pack_equals_each_alone(stock, packed, samples, collator.join(list(map(collator.adopt, samples))))
 
 
 def test_a_lone_gemma3_sample_and_its_padding_are_not_taken_for_a_leak(tiny_model):
