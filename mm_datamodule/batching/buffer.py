@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 T = TypeVar("T")
 
 
@@ -32,6 +34,11 @@ class PackBuffer:
                 yield _take_pack(waiting, sizes, room)
         while waiting:
             yield _take_pack(waiting, sizes, room)
+
+
+def unshared(fields: dict[str, Any]) -> dict[str, Any]:
+    """Copy tensors out of shared memory. Each holds a file descriptor open, and a bufferful would pass the limit."""
+    return {name: v.clone() if isinstance(v, Tensor) and v.is_shared() else v for name, v in fields.items()}
 
 
 def _take_pack(waiting: list[T], sizes: list[int], room: int) -> list[T]:

@@ -1,4 +1,4 @@
-"""What a step's summed loss is divided by. It follows from label counts alone, which the plan knows for all ranks."""
+"""What a step's summed loss is divided by. It follows from the label counts of the step's samples alone."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,11 @@ def label_share(loss_mean: LossMean, labels: int) -> float:
     return math.pow(max(labels, 1), _POWERS[loss_mean] - 1)
 
 
+def label_total(loss_mean: LossMean, label_counts: Sequence[int]) -> float:
+    """Return what the labels of samples with these counts count for together."""
+    return math.fsum(labels * label_share(loss_mean, labels) for labels in label_counts)
+
+
 def with_divisors(
     info: BatchInfo, label_counts: Sequence[int], later_divisions: int, loss_mean: LossMean, *, pairs: bool
 ) -> BatchInfo:
@@ -28,5 +33,4 @@ def with_divisors(
         return replace(info, divisor=count / later_divisions, chosen_divisor=chosen_labels / later_divisions)
     if loss_mean == "token":  # the batch's num_items_in_batch is the divisor
         return info
-    total = math.fsum(labels * label_share(loss_mean, labels) for labels in label_counts)
-    return replace(info, divisor=(total or 1) / later_divisions)
+    return replace(info, divisor=(label_total(loss_mean, label_counts) or 1) / later_divisions)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch.utils.data
 
 from mm_datamodule.batching.batch_info import BatchInfo
-from mm_datamodule.batching.buffer import PackBuffer
-from mm_datamodule.batching.lockstep import in_lockstep
+from mm_datamodule.batching.buffer import PackBuffer, unshared
+from mm_datamodule.batching.divisors import label_total
+from mm_datamodule.batching.lockstep import rank_count, steps_in_lockstep
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError, UserError
 from mm_datamodule.index.bad_rows import BadRow, BadRowPolicy
 from mm_datamodule.index.fitting import NO_LABEL, Fate, fit_row
@@ -29,7 +30,7 @@ from mm_datamodule.run.streamed_split import StreamedSplit
 from mm_datamodule.types.notices import Notice, NoticeCounts
 
 _BUFFER_SIZE = 200
-_BOOKMARK_EVERY = 32  # micro-batches of a rank, rounded up to whole steps
+_SHARE_PROGRESS_EVERY = 32  # micro-batches of a rank, rounded up to whole steps
 _MOST_BAD_ROWS_BETWEEN_PACKS = 1000
 _MOST_NOTICES = 1000
 _REPLAYED = MicroBatch({}, BatchInfo(samples=(), slots=0, cost=0.0))  # holds the place of a pack that was trained on
@@ -138,20 +139,19 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | list[BadRow] | UserError]
 
 
 class StreamedSteps:
-    """Takes this rank's packs from its workers, and adds fillers at the end until every rank has run out."""
+    """Takes this rank's packs from its workers, a whole step at a time, since the loss is a mean over the step.
+
+    At the end it adds fillers, until every rank has run out.
+    """
 
     def __init__(self, split: StreamedSplit, log: BatchLog) -> None:
         self._split, self._log = split, log
         self._assembler = Assembler(split)
 
     def micro_batches(self, epoch: int, first_step: int) -> Iterator[MicroBatch]:
-        split = self._split
         empty = not first_step
         for micro_batch in self._from_step(epoch, first_step):
             empty = False
-            if split.name != "train" or not micro_batch.info.label_tokens:
-                # This makes a filler's loss 0, where a mean over no labels would be NaN.
-                micro_batch.arguments["num_items_in_batch"] = float(max(micro_batch.info.label_tokens, 1))
             yield micro_batch
         if empty:
             raise DataError("The stream has no usable row. Check its files, its filters and max_length.")
@@ -160,22 +160,43 @@ class StreamedSteps:
         """A stream's workers end with their pass."""
 
     def _from_step(self, epoch: int, first_step: int) -> Iterator[MicroBatch]:
-        """Start at the latest bookmark, or else at the epoch's start, and pass over the steps before `first_step`."""
+        """Start from the latest shared progress, or else at step 0, and pass over the steps before `first_step`."""
         split, accumulation = self._split, self._split.accumulation
-        step, position = 0, RankPosition([WorkerPosition()] * max(split.workers, 1))
-        if bookmark := split.bookmark(epoch, first_step):
-            step, position = bookmark["step"], RankPosition.from_text(bookmark["ranks"][split.ranks.rank])
-        packs = self._packs(epoch, position, replayed=(first_step - step) * accumulation)
-        micro_batches = in_lockstep(packs, partial(self._assembler.assemble, []), accumulation)
-        period = -(-_BOOKMARK_EVERY // accumulation) * accumulation
-        for number, micro_batch in enumerate(micro_batches, step * accumulation):
-            if number >= first_step * accumulation:
-                yield micro_batch
+        start, position = 0, RankPosition([WorkerPosition()] * max(split.workers, 1))
+        if progress := split.bookmark(epoch, first_step):
+            start, position = progress["step"], RankPosition.from_text(progress["ranks"][split.ranks.rank])
+        packs = self._packs(epoch, position, replayed=(first_step - start) * accumulation)
+        period = -(-_SHARE_PROGRESS_EVERY // accumulation)
+        for step, (own, totals) in enumerate(steps_in_lockstep(packs, accumulation, self._label_totals), start):
+            for _ in range(accumulation if step >= first_step else 0):
+                micro_batch = own.pop(0) if own else self._assembler.assemble([])
+                yield self._with_divisors(micro_batch, *totals)
             # This runs as the next step is asked for, which is when the ranks wait for each other anyway.
-            if (number + 1) % period == 0 and split.name == "train" and split.rows.can_seek:
-                self._add_bookmark(epoch, (number + 1) // accumulation, position)
+            if (step + 1) % period == 0 and split.name == "train" and split.rows.can_seek:
+                self._share_progress(epoch, step + 1, position)
 
-    def _add_bookmark(self, epoch: int, step: int, position: RankPosition) -> None:
+    def _label_totals(self, step: list[MicroBatch]) -> tuple[int, float]:
+        """Return the number of labels in this rank's part of a step, and what they count for under `loss_mean`."""
+        labels = [sample.label_tokens for micro_batch in step for sample in micro_batch.info.samples]
+        return sum(labels), label_total(self._split.settings.loss_mean, labels)
+
+    def _with_divisors(self, micro_batch: MicroBatch, labels: float, weighted_labels: float) -> MicroBatch:
+        """Add what the micro-batch's summed loss is divided by, given its step's totals over all processes.
+
+        DDP will divide the gradients by the ranks, and Lightning the loss by the batches of a step. Tensor-parallel
+        peers repeat each other's labels, which dividing by the processes undoes too.
+        """
+        split, arguments, info = self._split, micro_batch.arguments, micro_batch.info
+        later = rank_count() * split.batches_per_step
+        if split.name != "train":
+            labels, later = info.label_tokens, 1
+        elif info.divisor is not None:
+            info = replace(info, divisor=(weighted_labels or 1) / later)
+        if "labels" in arguments:
+            arguments["num_items_in_batch"] = (labels or 1) / later  # a mean over no labels would be NaN
+        return micro_batch._replace(info=info)
+
+    def _share_progress(self, epoch: int, step: int, position: RankPosition) -> None:
         """Tell every rank where all stand, so that any one of them can save the run's state at any time."""
         ranks = self._split.ranks
         texts = dict(gather((ranks.rank, position.to_text())))
@@ -197,13 +218,16 @@ class StreamedSteps:
             replayed=replayed,
         )
         seed = hash((split.seed, epoch, split.ranks.rank)) % 2**63
-        for sent in raise_sent_errors(in_workers(packer, split, seed)):
+        # A step is taken whole, so the workers must have the next one ready by the time that this one is trained.
+        ahead = max(2, -(-split.accumulation // split.workers)) if split.workers else None
+        for sent in raise_sent_errors(in_workers(packer, split, seed, prefetch_factor=ahead)):
             if isinstance(sent, _Pack):
                 position.workers[sent.worker] = sent.position
                 position.next_worker = (sent.worker + 1) % len(position.workers)
                 if sent.micro_batch.notices and is_first_process():
                     self._report(sent.micro_batch.notices)
-                yield sent.micro_batch
+                arguments = sent.micro_batch.arguments
+                yield sent.micro_batch._replace(arguments=unshared(arguments) if split.accumulation > 1 else arguments)
             else:
                 self._log.add_skipped(sent)
 

@@ -1,8 +1,8 @@
 """Which row of which dataset stands at any position of a streamed epoch, worked out with no table of the epoch.
 
 Take the weights {a: 3, b: 1} and an epoch of 100 rows. Draws 0 to 74 are a's, and 75 to 99 are b's. A permutation of
-the 100 turns a position into a draw. Each share's rows stand in a line, in one seeded order for the whole run. Its
-draws go along that line, and each epoch takes other places of it until all have had their turn.
+the 100 turns a position into a draw. Each share's rows form a sequence, in one seeded order for the whole run. Its
+draws go along it, and each epoch takes other places of it until all have had their turn.
 """
 
 import math
@@ -52,8 +52,8 @@ class _Subset:
         return (self._rows.holds(rows) & (rows < self._rows.size)).reshape(-1, _BLOCK)
 
 
-class _Stretch(NamedTuple):
-    """A part of a share's line: some distinct rows of one dataset, a number of times over."""
+class _Span(NamedTuple):
+    """A part of a share's sequence: some distinct rows of one dataset, a number of times over."""
 
     dataset: int
     rows: RowSet
@@ -65,30 +65,29 @@ class Draws:
 
     def __init__(self, shares: Sequence[SelectedShare], settings: PlanSettings) -> None:
         self._shuffle = settings.shuffle
-        shares = [share for share in shares if share.weight is not None or _size(_line(share))]
-        lines = [_line(share) for share in shares]
+        shares = [share for share in shares if share.weight is not None or _size(_sequence(share))]
+        sequences = [_sequence(share) for share in shares]
         claims = [
-            Claim(name=share.name, weight=share.weight, samples=_size(line), total=_size(line))
-            for share, line in zip(shares, lines, strict=True)
+            Claim(name=share.name, weight=share.weight, samples=_size(sequence), total=_size(sequence))
+            for share, sequence in zip(shares, sequences, strict=True)
         ]
         self._counts = apportion(claims, settings) if claims else []
         self.size = sum(self._counts)
-        # A line of `a*1000` would give some rows twice before others have come once, unless it is taken whole.
-        lines = [
-            line if count == _size(line) else _reduced(line) for line, count in zip(lines, self._counts, strict=True)
-        ]
-        self._sizes = [_size(line) for line in lines]
+        # A sequence of `a*1000` would give some rows twice before others have come once, unless it is taken whole.
+        counted = zip(sequences, self._counts, strict=True)
+        sequences = [sequence if count == _size(sequence) else _reduced(sequence) for sequence, count in counted]
+        self._sizes = [_size(sequence) for sequence in sequences]
         if max(self.size, sum(self._sizes)) > _MOST_DRAWS:
             raise ConfigError(
                 f"The mixture or its epoch comes to more than {_MOST_DRAWS:,} rows. Lower its `*`, num_samples or "
                 "samples_per_epoch."
             )
-        self._stretches = [stretch for line in lines for stretch in line]
-        self._subsets = {rows: _Subset(rows) for rows in {stretch.rows for stretch in self._stretches}}
-        self._first_draws, self._line_starts = _starts(self._counts), _starts(self._sizes)
-        self._stretch_starts = _starts([_size([stretch]) for stretch in self._stretches])
+        self._spans = [span for sequence in sequences for span in sequence]
+        self._subsets = {rows: _Subset(rows) for rows in {span.rows for span in self._spans}}
+        self._first_draws, self._sequence_starts = _starts(self._counts), _starts(self._sizes)
+        self._span_starts = _starts([_size([span]) for span in self._spans])
         datasets = [[part.dataset for part in share.parts] for share in shares]
-        self._line_keys = np.array([_key(settings.seed, *share) for share in enumerate(datasets)], np.uint64)
+        self._sequence_keys = np.array([_key(settings.seed, *share) for share in enumerate(datasets)], np.uint64)
         self._order_key = _key(settings.seed, datasets)
 
     def rows(self, epoch: int, shard: int, shards: int, places: Iterator[int]) -> Iterator[tuple[int, int]]:
@@ -104,19 +103,19 @@ class Draws:
         numbered = zip(shares.tolist(), (draws - self._first_draws[shares]).tolist(), strict=True)
         places = np.array([_place(draw, self._counts[share], self._sizes[share], epoch) for share, draw in numbered])
         if self._shuffle:
-            places = shuffled(places, np.diff(self._line_starts)[shares], self._line_keys[shares])
-        places += self._line_starts[shares]
-        stretches = np.searchsorted(self._stretch_starts, places, side="right") - 1
+            places = shuffled(places, np.diff(self._sequence_starts)[shares], self._sequence_keys[shares])
+        places += self._sequence_starts[shares]
+        spans = np.searchsorted(self._span_starts, places, side="right") - 1
         datasets, rows = np.empty_like(places), np.empty_like(places)
-        for number in np.unique(stretches):
-            stretch, here = self._stretches[number], stretches == number
-            within = (places[here] - self._stretch_starts[number]) % stretch.rows.count
-            datasets[here], rows[here] = stretch.dataset, self._subsets[stretch.rows].nth(within)
+        for number in np.unique(spans):
+            span, here = self._spans[number], spans == number
+            within = (places[here] - self._span_starts[number]) % span.rows.count
+            datasets[here], rows[here] = span.dataset, self._subsets[span.rows].nth(within)
         return datasets, rows
 
 
 def _place(draw: int, draws: int, size: int, epoch: int) -> int:
-    """Return where on a line of `size` one of an epoch's `draws` falls.
+    """Return where on a sequence of `size` one of an epoch's `draws` falls.
 
     Whole passes come first. The other draws are spread evenly, and move on in each epoch: two draws from six rows
     take 0 and 3, then 1 and 4, then 2 and 5. So the numbers of times that two rows have come differ by one at most.
@@ -127,22 +126,22 @@ def _place(draw: int, draws: int, size: int, epoch: int) -> int:
     return (draw % size * size + epoch * extra % size) // extra
 
 
-def _line(share: SelectedShare) -> list[_Stretch]:
+def _sequence(share: SelectedShare) -> list[_Span]:
     return [
-        _Stretch(part.dataset, rows, times * part.repeats * share.repeats)
+        _Span(part.dataset, rows, times * part.repeats * share.repeats)
         for part in share.parts
         for rows, times in part.numbered.layers()
         if rows.count
     ]
 
 
-def _reduced(line: list[_Stretch]) -> list[_Stretch]:
-    common = math.gcd(*(stretch.times for stretch in line))
-    return [stretch._replace(times=stretch.times // common) for stretch in line]
+def _reduced(sequence: list[_Span]) -> list[_Span]:
+    common = math.gcd(*(span.times for span in sequence))
+    return [span._replace(times=span.times // common) for span in sequence]
 
 
-def _size(line: list[_Stretch]) -> int:
-    return sum(stretch.rows.count * stretch.times for stretch in line)
+def _size(sequence: list[_Span]) -> int:
+    return sum(span.rows.count * span.times for span in sequence)
 
 
 def _starts(sizes: Sequence[int]) -> Ints:

@@ -3,14 +3,13 @@
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mm_datamodule.batching.buffer import PackBuffer
+from mm_datamodule.batching.buffer import PackBuffer, unshared
 from mm_datamodule.batching.collators import (
     Model,
     PackingCollator,
@@ -18,11 +17,11 @@ from mm_datamodule.batching.collators import (
     lacks_mrope_positions,
     require_positive,
 )
-from mm_datamodule.batching.lockstep import in_lockstep, rank_count
 from mm_datamodule.encoding.fields import GRIDS
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.index.fitting import Fate, LengthRules, fate_of
-from mm_datamodule.standalone.spares import SpareSamples
+from mm_datamodule.standalone.fillers import FillerSamples
+from mm_datamodule.standalone.sharding import own_items
 from mm_datamodule.standalone.unbatching import is_batch, take_apart
 from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
 from mm_datamodule.types.sample import IGNORED, Sample
@@ -33,8 +32,8 @@ _BATCH_FIELDS = "mm_datamodule.batch_fields"  # in a sample's extras: what its b
 class PackingDataLoader:
     """Wraps an iterable of samples, lists of samples or padded batches, and yields packs of shape `[1, T]`.
 
-    It has no `len()`, since the number of packs is known only at the end. Under torch.distributed, `loader` must yield
-    this rank's samples, and every rank must iterate: one that runs out yields fillers until all have.
+    It has no `len()`, since the number of packs is known only at the end. Under torch.distributed, every rank must
+    iterate. A `loader` that gives all ranks the same items is sharded, and a rank that runs out yields fillers.
 
     Args:
         max_length: The longest sample. A pack holds up to `micro_batch_size × max_length` tokens.
@@ -48,7 +47,7 @@ class PackingDataLoader:
         token_fields: Your own fields with an entry per token.
         sample_fields: Your own fields with an entry per sample of a batch. A batch's other fields pass through.
         mindspeed_fields: Add `seqlens`, `indices` and an all-ones `attention_mask`. Never for a stock model.
-        group: The ranks that end together; all of them by default.
+        group: The data-parallel ranks, which share out the items and end together; all of them by default.
     """
 
     def __init__(
@@ -92,7 +91,7 @@ class PackingDataLoader:
         self._sample_fields = field_names(sample_fields)
         self._mindspeed_fields = mindspeed_fields
         self._group = group
-        self._spares = SpareSamples()
+        self._fillers = FillerSamples(self._collator.rules, group)
         self._uses_mrope = False  # both are known from the first sample that shows them
         self._lacks_mrope_positions = False
         self._warnings: set[str] = set()
@@ -107,18 +106,21 @@ class PackingDataLoader:
         return getattr(self.loader, "batch_sampler", None)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        fitted = (self._fit(sample) for sample in self._take_apart())
-        yield from self._in_lockstep(self._pack(self._admit(sample) for sample in fitted if sample is not None))
+        items = own_items(self.loader, self._samples_in, self._group)
+        fitted = (self._fit(sample) for item in items for sample in self._samples_in(item))
+        packs = self._pack(self._admit(sample) for sample in fitted if sample is not None)
+        for pack, fillers in self._fillers.in_lockstep(packs):
+            batch = self._collate([*pack, *fillers])
+            self.consumed_samples += len(pack)
+            yield batch
 
-    def _take_apart(self) -> Iterator[Sample]:
+    def _samples_in(self, item: Any) -> Iterator[Sample]:
         collator = self._collator
-        for item in self.loader:
-            if isinstance(item, Mapping) and is_batch(item):
-                rows, shared = take_apart(item, collator.media_token_ids, collator.token_fields, self._sample_fields)
-                shared.pop("num_items_in_batch", None)  # it counted another batch's labels
-                yield from (collator.adopt(row | {_BATCH_FIELDS: shared}) for row in rows)
-            else:
-                yield from map(collator.adopt, item if isinstance(item, list | tuple) else [item])
+        if not (isinstance(item, Mapping) and is_batch(item)):
+            return map(collator.adopt, item if isinstance(item, list | tuple) else [item])
+        rows, shared = take_apart(item, collator.media_token_ids, collator.token_fields, self._sample_fields)
+        shared.pop("num_items_in_batch", None)  # it counted another batch's labels
+        return (collator.adopt(row | {_BATCH_FIELDS: shared}) for row in rows)
 
     def _fit(self, sample: Sample) -> Sample | None:
         """Return the sample at a length that fits, or None if it is dropped."""
@@ -138,12 +140,11 @@ class PackingDataLoader:
 
     def _admit(self, sample: Sample) -> Sample:
         """Prepare a sample for the buffer, and note what it shows about positions and fillers."""
-        media = tuple(replace(item, tensors=_unshared(item.tensors)) for item in sample.media)
-        sample = Sample(_unshared(sample.tokens), media, _unshared(sample.extras))
+        media = tuple(replace(item, tensors=unshared(item.tensors)) for item in sample.media)
+        sample = Sample(unshared(sample.tokens), media, unshared(sample.extras))
         self._uses_mrope |= "position_ids" in sample.tokens
         self._lacks_mrope_positions |= lacks_mrope_positions(sample)
-        if rank_count(self._group) > 1:
-            self._spares.offer(sample)
+        self._fillers.offer(sample)
         return sample
 
     def _pack(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
@@ -160,14 +161,6 @@ class PackingDataLoader:
             yield last
         else:
             self.dropped_samples += len(last)
-
-    def _in_lockstep(self, packs: Iterator[list[Sample]]) -> Iterator[dict[str, Any]]:
-        first = list(islice(packs, 1))  # fills the buffer, so there is something to make fillers from
-        self._spares.share(self._group)
-        for pack in in_lockstep(chain(first, packs), list, group=self._group):
-            batch = self._collate(pack or self._spares.fillers(self._collator.rules))
-            self.consumed_samples += len(pack)
-            yield batch
 
     def _collate(self, pack: Sequence[Sample]) -> dict[str, Any]:
         leave_positions_to_model = self._mindspeed_fields and (
@@ -209,11 +202,6 @@ class PackingDataLoader:
 def _require_one_of(name: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ConfigError(f"{name} must be one of {list(choices)}, not {value!r}.")
-
-
-def _unshared(fields: dict[str, Any]) -> dict[str, Any]:
-    """Copy tensors out of shared memory. Each holds a file descriptor open, and a bufferful would pass the limit."""
-    return {name: v.clone() if isinstance(v, Tensor) and v.is_shared() else v for name, v in fields.items()}
 
 
 def _stacked(batch: Mapping[str, Any]) -> dict[str, Tensor]:

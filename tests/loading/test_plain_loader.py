@@ -157,7 +157,7 @@ def test_transformers_trainer_resumes_a_stream_in_its_first_epoch_and_is_refused
 
 
 def test_transformers_trainer_resumes_a_stream_from_a_bookmark(tmp_path, chats, monkeypatch):
-    monkeypatch.setattr("mm_datamodule.loading.streamed_steps._BOOKMARK_EVERY", 2)
+    monkeypatch.setattr("mm_datamodule.loading.streamed_steps._SHARE_PROGRESS_EVERY", 2)
     settings, steps = chats("llama", batching="stream", global_batch_size=2, max_length=50), dict(max_steps=4)
     whole = transformers_run("llama", settings, tmp_path, **steps)
     resumed_at, from_text = [], RankPosition.from_text

@@ -3,10 +3,13 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from mm_datamodule import MultimodalDataModule
+from mm_datamodule import MultimodalDataModule, batch_loss
 from mm_datamodule.errors import ConfigError, DataError
+from tests.lightning_parts import Bigram
+from tests.processes import on_ranks
 from tests.rows import ids_in, numbered_rows, write_chats, write_numbered, write_rows
 
 
@@ -39,8 +42,41 @@ def test_a_stream_gives_every_row_once_with_no_index_and_no_len(tmp_path, worker
     assert ids_in(batches) != ids_in(again)
     assert loader.consumed_samples == 1000
     assert sum(batch["input_ids"].numel() for batch in batches) > 0.97 * 64 * len(batches)
-    assert not any("num_items_in_batch" in batch for batch in batches)
     assert not (tmp_path / "cache" / "index").exists()
+
+
+def _steps_with_gradients(rows, ranks):
+    """Return, for each loss_mean, this rank's rows of each step and the gradient that DDP leaves after it."""
+    if ranks > 1:
+        dist.init_process_group("gloo")
+    found = {}
+    for loss_mean in ("token", "sample"):
+        model = Bigram()
+        model.forward = lambda input_ids, model=model, **_: model.head(model.embed(input_ids))
+        wrapped = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+        data = stream(rows, global_batch_size=3 * ranks, max_length=32, loss_mean=loss_mean, num_workers=ranks - 1)
+        steps, ids = found.setdefault(loss_mean, []), []
+        for number, batch in enumerate(data.train_dataloader()):
+            (batch_loss(wrapped, batch, data.batch_info(number)) / 3).backward()
+            ids += ids_in(batch)
+            if number % 3 == 2:
+                steps.append((ids, model.head.weight.grad))
+                ids, model.head.weight.grad = [], None
+    return found
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_streamed_step_takes_the_mean_over_all_its_micro_batches_and_ranks(tmp_path, ranks):
+    rows = write_numbered(tmp_path / "a.jsonl", range(31))
+    found = on_ranks(_steps_with_gradients, rows, ranks) if ranks > 1 else [_steps_with_gradients(rows, ranks)]
+    for loss_mean in ("token", "sample"):
+        assert len(found[0][loss_mean]) > 2
+        for step in zip(*(own[loss_mean] for own in found), strict=True):
+            model, alone = Bigram(), numbered_rows(row for ids, _ in step for row in ids)
+            means = torch.stack([model(**{name: torch.tensor([row[name]]) for name in row}) for row in alone])
+            labels = torch.tensor([sum(label != -100 for label in row["labels"]) for row in alone])
+            (means.mean() if loss_mean == "sample" else (means * labels).sum() / labels.sum()).backward()
+            torch.testing.assert_close(step[0][1], model.head.weight.grad)
 
 
 def test_weights_hold_for_files_and_for_iterables(tmp_path):

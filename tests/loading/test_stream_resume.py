@@ -24,7 +24,7 @@ from tests.rows import chat, ids_in, numbered_rows, sentence, write_numbered, wr
 
 def small_buffers(patch=setattr):
     patch(streamed_steps, "_BUFFER_SIZE", 8)
-    patch(streamed_steps, "_BOOKMARK_EVERY", 3)
+    patch(streamed_steps, "_SHARE_PROGRESS_EVERY", 3)
 
 
 def loader_of(settings, state=None):

@@ -1,13 +1,18 @@
+import copy
 import itertools
 import os
 
 import lightning
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
-from mm_datamodule import PackingDataLoader, PaddingCollator
+from mm_datamodule import PackingCollator, PackingDataLoader, PaddingCollator
 from mm_datamodule.errors import ConfigError, DataError
+from tests import tiny
+from tests.batching.samples import assert_close, logits_alone
+from tests.processes import on_ranks
 
 
 def numbered(*lengths):
@@ -108,6 +113,27 @@ def test_a_text_pack_among_mrope_packs_has_four_rows_of_positions_too():
     assert [pack["position_ids"].shape for pack in packs] == [(4, 1, 5)] * 2
 
 
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen3_vl", "llama"])
+def test_text_that_is_packed_for_no_named_model_is_kept_apart_by_a_stock_one(family, tmp_path):
+    model, _ = tiny.build(family)
+    samples = [{"input_ids": torch.arange(40, 40 + length)[None] + length} for length in (5, 3, 4)]
+    [pack] = PackingDataLoader(samples, 12)
+    torch.save(copy.deepcopy(pack), tmp_path / "pack.pt")
+    moved = {name: v.to("cpu", copy=True) if torch.is_tensor(v) else v for name, v in pack.items()}
+    [sent] = DataLoader(samples, 3, collate_fn=PackingCollator(), num_workers=family == "qwen2_vl")
+    for batch in (moved, sent, torch.load(tmp_path / "pack.pt")):
+        logits = model(**batch).logits
+        assert type(logits) is torch.Tensor
+        assert_close(logits[0], torch.cat(logits_alone(model, samples)))
+
+
+@pytest.mark.slow
+def test_such_positions_expand_to_four_rows_in_a_compiled_graph_too():
+    positions = PackingCollator()(numbered(2, 1))["position_ids"]
+    expand = torch.compile(lambda p: p[None, ...].expand(3, 1, -1) + p[:, :1], backend="aot_eager", fullgraph=True)
+    assert expand(positions).tolist() == [[[0, 1, 0]]] * 4
+
+
 def test_mindspeed_fields_come_only_on_request_and_leave_mrope_to_the_model():
     samples = [with_image(position_ids=None), *numbered(2)]
     [pack] = PackingDataLoader(samples, 10, mindspeed_fields=True)
@@ -127,6 +153,47 @@ def test_samples_from_workers_hold_no_file_descriptors_while_they_wait():
     packs = iter(PackingDataLoader(DataLoader(samples, batch_size=None, num_workers=1), 4, buffer_size=100))
     next(packs)
     assert len(os.listdir("/proc/self/fd")) < before + 50
+
+
+class Noisy(list):
+    """Its images are augmented at random."""
+
+    def __getitem__(self, number):
+        return super().__getitem__(number) | {"pixel_values": torch.rand(1, 3, 2, 2), "loss_mask": [1] * 3}
+
+
+def _rows_of_a_rank():
+    dist.init_process_group("gloo")
+    torch.manual_seed(rank := dist.get_rank())
+    samples = numbered(*[3] * 41)
+    alike = [{"input_ids": [1, 2], "pixel_values": torch.full((1, 3, 2, 2), n), "row": n + 1} for n in range(41)]
+    samples = [sample | {"row": sample["input_ids"][0]} for sample in samples]
+    loaders = {
+        "list": samples,
+        "generator": iter(samples),
+        "in order": DataLoader(samples, batch_size=None),
+        "shuffled": DataLoader(samples, 2, shuffle=True, collate_fn=list, num_workers=1, persistent_workers=True),
+        "augmented": DataLoader(Noisy(samples), 2, collate_fn=list),
+        "own shard": DataLoader(samples[rank::2], 2, shuffle=True, collate_fn=list),
+        "own shard of equal texts": alike[rank::2],
+        "sampler": DataLoader(samples[:40], sampler=DistributedSampler(samples[:40]), collate_fn=list),
+    }
+    found = {}
+    for name, loader in loaders.items():
+        found[name] = []
+        for pack in PackingDataLoader(loader, 6):
+            has_loss = bool((pack["labels"] != -100).any())
+            assert has_loss or "loss_mask" not in pack or not pack["loss_mask"].any()
+            found[name] += pack["row"] * has_loss
+    return found
+
+
+@pytest.mark.slow
+def test_two_ranks_get_each_row_once_whether_or_not_the_user_has_sharded_the_loader():
+    first, second = on_ranks(_rows_of_a_rank, timeout=60)
+    for name in first:
+        assert sorted(first[name] + second[name]) == list(range(1, 41 if name == "sampler" else 42)), name
+        assert abs(len(first[name]) - len(second[name])) <= 2, name
 
 
 def test_lightning_trains_on_it_and_reshuffles_each_epoch():
