@@ -23,6 +23,7 @@ from mm_datamodule.sources.source import Source
 from mm_datamodule.sources.user_code.code_digest import code_digest
 from mm_datamodule.sources.user_code.transform import KEEPS_NONE, RowReader, TransformedRows
 from mm_datamodule.sources.user_code.user_class import build_dataset, rows_digest
+from mm_datamodule.storage.array_file import write_arrays
 from mm_datamodule.storage.cache_file import UnwritableCacheError
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.text import unsigned
@@ -117,7 +118,7 @@ def _check_columns_exist(spec: DatasetSpec, containers: Sequence[Container], key
         if not (unseen := {column for column in unseen if not has_column(row, column)}):
             if key and count > _SPREAD_ROWS:  # a rare column is searched for only once
                 with suppress(UnwritableCacheError):
-                    note.write(lambda output: output.write(b"found"))
+                    note.write(lambda output: write_arrays(output, {}))
             return
     if example is not None:
         raise ConfigError(

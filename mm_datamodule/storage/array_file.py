@@ -1,4 +1,4 @@
-"""A file of named numpy arrays and JSON notes, which opens memory-mapped in the same short time at any size.
+"""The format of the cache's files: named numpy arrays and JSON notes, which open memory-mapped at once at any size.
 
 The file holds the arrays, a checksum for each 64 KiB of them, a JSON footer, and the footer's length and checksum.
 
@@ -37,7 +37,10 @@ class DamagedFileError(DataError):
 
 
 class ArrayWriter:
-    """Fills an empty file. Each array is either appended to until it is full, or mapped."""
+    """Fills an empty file. Each array is either appended to until it is full, or mapped.
+
+    The last array's length may be -1. It then ends wherever the appending does.
+    """
 
     def __init__(self, file: BinaryIO, shapes: Mapping[str, tuple[DTypeLike, int | tuple[int, ...]]]) -> None:
         self._file = file
@@ -47,13 +50,16 @@ class ArrayWriter:
         for name, (kind, lengths) in shapes.items():
             dtype, shape = np.dtype(kind), tuple(map(int, np.atleast_1d(lengths)))
             self._layout[name] = dtype, shape, self._size
-            self._missing[name] = size = dtype.itemsize * math.prod(shape)
+            self._missing[name] = size = dtype.itemsize * max(math.prod(shape), 0)
             self._size += size + -size % _ALIGNMENT
+        self._growing = next((name for name in list(shapes)[-1:] if self._layout[name][1][:1] == (-1,)), None)
         self._places = {name: start for name, (_, _, start) in self._layout.items()}
         self._maps: dict[str, np.memmap[Any, Any]] = {}
 
     def append(self, name: str, entries: NDArray[Any]) -> None:
         dtype, shape, _ = self._layout[name]
+        if name == self._growing:
+            self._missing[name] = entries.nbytes
         if (entries.dtype, entries.shape[1:]) != (dtype, shape[1:]) or entries.nbytes > self._missing[name]:
             raise ValueError(f"{entries.dtype}{entries.shape} does not fit what is left of {name}, {dtype}{shape}")
         self._write(name, np.ascontiguousarray(entries).reshape(-1).view(np.uint8).data)
@@ -74,6 +80,11 @@ class ArrayWriter:
     def finish(self, notes: Any = None) -> None:
         if short := [name for name, missing in self._missing.items() if missing]:
             raise ValueError(f"these arrays are not full: {short}")
+        if self._growing is not None:
+            dtype, shape, start = self._layout[self._growing]
+            size = self._places[self._growing] - start
+            self._layout[self._growing] = dtype, (size // (dtype.itemsize * math.prod(shape[1:])), *shape[1:]), start
+            self._size += size + -size % _ALIGNMENT
         for mapped in self._maps.values():
             mapped.flush()
         self._file.truncate(self._size)

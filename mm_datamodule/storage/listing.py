@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from mm_datamodule.storage.background import map_at_once
 from mm_datamodule.storage.files import ask_server, remote_info
-from mm_datamodule.storage.globs import Info, Warn, glob_by_folders
+from mm_datamodule.storage.globs import Info, glob_by_folders
 from mm_datamodule.storage.s3_listing import describe_keys, glob_s3
 from mm_datamodule.storage.servers import Mark, forget_listings, is_s3, mark_of
 
@@ -39,7 +39,7 @@ def look_up_all(urls: Sequence[str]) -> Iterator[DescribedUrl | None]:
     return (listed[url] if url in listed else next(asked) for url in urls)
 
 
-def glob_remote(pattern: str, warn: Warn) -> list[tuple[str, bool]]:
+def glob_remote(pattern: str) -> list[tuple[str, bool]]:
     """Return each match in the order of their names, and whether it is a folder."""
 
     def search(filesystem: Any, path: str) -> list[tuple[str, bool]]:
@@ -50,7 +50,7 @@ def glob_remote(pattern: str, warn: Warn) -> list[tuple[str, bool]]:
             forget_listings(pattern, filesystem)
             found = filesystem.glob(path, detail=True)
         else:
-            found = glob_by_folders(filesystem, path, warn)
+            found = glob_by_folders(filesystem, path)
         for name, info in found.items():
             url = filesystem.unstrip_protocol(name)
             # Other protocols may list a file without its version, or spell that otherwise than they do in a read.

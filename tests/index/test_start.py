@@ -10,7 +10,6 @@ from mm_datamodule import MultimodalDataModule
 from mm_datamodule.datamodule import imagined_run
 from mm_datamodule.index import build
 from mm_datamodule.sources.containers import data_file
-from mm_datamodule.sources.finding import known_folders
 from tests.media_files import write_image
 from tests.rows import chat, write_rows
 
@@ -36,7 +35,6 @@ def touched(tmp_path, monkeypatch):
         spy(os, name)
     spy(builtins, "open")
     monkeypatch.setattr(data_file, "SETTLE_SECONDS", 0)
-    monkeypatch.setattr(known_folders, "_ENTRIES_WORTH_A_NOTE", 20)
     monkeypatch.setattr(build, "_UNREADABLE_ROWS_TRIED", 8)
     monkeypatch.setattr(build, "usable_cores", lambda: 1)
     return counts
@@ -49,9 +47,7 @@ def module(tmp_path, tiny_model):
     write_image(tmp_path / "image.png", 60, 60)
     put_back(tmp_path, range(0, ROWS, 2))
     settings = dict(max_length=64, num_workers=0, max_bad_fraction=0.9)
-    return lambda path="data/rows.jsonl": MultimodalDataModule(
-        tiny_model("qwen2_vl"), mixture=str(tmp_path / path), **settings
-    )
+    return lambda: MultimodalDataModule(tiny_model("qwen2_vl"), mixture=str(tmp_path / "data/rows.jsonl"), **settings)
 
 
 def put_back(folder, rows):
@@ -59,12 +55,11 @@ def put_back(folder, rows):
         os.link(folder / "image.png", folder / f"data/{row}.png")
 
 
-@pytest.mark.parametrize("path", ["data/rows.jsonl", "data"])
-def test_a_warm_start_lists_no_media_and_touches_a_bounded_number(tmp_path, module, touched, path):
-    module(path).prepare_data()
+def test_a_warm_start_lists_no_media_and_touches_a_bounded_number(tmp_path, module, touched):
+    module().prepare_data()
     assert len(touched) >= ROWS
     touched.clear()
-    (warm := module(path)).prepare_data()
+    (warm := module()).prepare_data()
     next(iter(warm.train_dataloader()))
     assert all(name.endswith(".png") for name in touched)
     assert len(touched) <= 20

@@ -58,18 +58,18 @@ def test_a_local_glob_finds_what_pythons_does(linked_tree, pattern, end, relativ
     pattern = (pattern if relative else f"{linked_tree}/{pattern}") + end
     with chdir(linked_tree):
         found = set(glob.glob(pattern, recursive=True))  # with two `**`, it repeats a file
-        assert glob_local(pattern, pytest.fail) == sorted((name, os.path.isdir(name)) for name in found)
+        assert glob_local(pattern, bool) == sorted((name, os.path.isdir(name)) for name in found)
 
 
 @given(pattern=patterns(PARTS))
 def test_a_remote_glob_finds_what_that_of_fsspec_does(tree, pattern):
     found = fsspec.filesystem("file").glob(f"{tree}/{pattern}", detail=True)
     expected = sorted((f"file://{name}", info["type"] == "directory") for name, info in found.items())
-    assert glob_remote(f"file://{tree}/{pattern}", pytest.fail) == expected
+    assert glob_remote(f"file://{tree}/{pattern}") == expected
 
 
 def test_a_final_double_star_matches_all_that_is_below(tree):
-    found = [name.removeprefix(f"{tree}/a/") for name, _ in glob_local(f"{tree}/a/**", pytest.fail)]
+    found = [name.removeprefix(f"{tree}/a/") for name, _ in glob_local(f"{tree}/a/**", bool)]
     assert found == ["0.tar", "1.txt", "x", "x/0.tar", "x/a", "x/a/0.tar"]
 
 
@@ -88,7 +88,7 @@ def test_a_glob_follows_the_links_of_a_web_server(tmp_path, one_page, pattern, e
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         root = f"http://127.0.0.1:{server.server_port}"
         try:
-            assert find_files(f"{root}/{pattern}", None, tmp_path) == [f"{root}/{name}" for name in expected.split()]
+            assert find_files(f"{root}/{pattern}", None) == [f"{root}/{name}" for name in expected.split()]
         finally:
             server.shutdown()
 
@@ -106,25 +106,37 @@ def as_an_ordinary_user():
 
 @pytest.mark.parametrize("protocol", ["", "file://"])
 @pytest.mark.parametrize("path", ["*/*.jsonl", "**/*.jsonl", "*/0.jsonl", ""])
-def test_a_folder_that_may_not_be_read_is_named(protocol, path):
+def test_a_folder_that_may_not_be_read_stops_the_search(protocol, path):
     with tempfile.TemporaryDirectory() as name:  # other users cannot reach pytest's own folders
         folder = make(Path(name), ["a/0.jsonl", "b/0.jsonl"])
-        find = partial(find_files, f"{protocol}{folder}/{path}", None, folder / ".cache")
+        find = partial(find_files, f"{protocol}{folder}/{path}", None)
         assert len(find()) == 2
         folder.chmod(0o755)
         (folder / "a").chmod(0o755)
         (folder / "b").chmod(0)
-        with as_an_ordinary_user(), pytest.warns(UserWarning, match=f"{folder}/b .*Permission denied") as warned:
-            assert find() == [f"{protocol}{folder}/a/0.jsonl"]
-        assert len(warned) == 1
+        with (
+            as_an_ordinary_user(),
+            pytest.raises(DataError, match=f"{folder}/b .*denied|denied.*{folder}/b"),
+        ):
+            find()
 
 
-@pytest.mark.parametrize("path", ["*/*.jsonl", "**/*.jsonl", "*/0.jsonl", ""])
-def test_a_link_to_a_disk_that_is_not_mounted_is_named(tmp_path, path):
+@pytest.mark.parametrize("link", ["b", "v1.2", "coco.train"])
+@pytest.mark.parametrize("path", ["*/*.jsonl", "**/*.jsonl", "*/0.jsonl", "*", ""])
+def test_a_link_to_a_disk_that_is_not_mounted_stops_the_search(tmp_path, path, link):
     make(tmp_path, ["a/0.jsonl"])
-    (tmp_path / "b").symlink_to(tmp_path / "mnt/disk")
-    with pytest.warns(UserWarning, match=f"{tmp_path}/b .*a link that leads nowhere"):
-        assert find_files(f"{tmp_path}/{path}", None, tmp_path / ".cache") == [f"{tmp_path}/a/0.jsonl"]
+    (tmp_path / link).symlink_to(tmp_path / "mnt/disk")
+    with pytest.raises(DataError, match=f"{tmp_path}/{link} .*a link that leads nowhere"):
+        find_files(f"{tmp_path}/{path}", None)
+
+
+def test_a_remote_link_to_a_folder_is_followed(tmp_path, monkeypatch):
+    make(tmp_path, ["a/0.jsonl", "b/0.jsonl"])
+    real = LocalFileSystem.ls
+    monkeypatch.setattr(
+        LocalFileSystem, "ls", lambda *given, detail: [one | {"type": "link"} for one in real(*given, detail=True)]
+    )
+    assert find_files(f"file://{tmp_path}", None) == [f"file://{tmp_path}/{folder}/0.jsonl" for folder in "ab"]
 
 
 def fail_to_list_b(monkeypatch, owner, name, times):
@@ -145,12 +157,12 @@ def test_a_folder_whose_listing_fails_is_not_taken_for_empty(tmp_path, monkeypat
     monkeypatch.setattr(files, "RETRY_PAUSES", (0,))
     fail_to_list_b(monkeypatch, os, "scandir", times=2)
     with pytest.raises(DataError, match="Stale file handle"):
-        find_files(f"{protocol}{tmp_path}/{path}", None, tmp_path / ".cache")
+        find_files(f"{protocol}{tmp_path}/{path}", None)
 
 
 def test_a_remote_listing_that_fails_once_is_tried_again(tmp_path, monkeypatch):
     make(tmp_path, ["a/0.jsonl", "b/0.jsonl"])
     monkeypatch.setattr(files, "RETRY_PAUSES", (0,))
     fail_to_list_b(monkeypatch, LocalFileSystem, "ls", times=1)
-    found = find_files(f"file://{tmp_path}/*/*.jsonl", None, tmp_path / ".cache")
+    found = find_files(f"file://{tmp_path}/*/*.jsonl", None)
     assert found == [f"file://{tmp_path}/{folder}/0.jsonl" for folder in "ab"]

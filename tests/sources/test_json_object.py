@@ -55,13 +55,13 @@ def test_among_several_lists_an_option_names_the_rows(tmp_path, saved):
     assert train.key != test.key
 
 
-def test_a_folder_of_rows_does_not_gain_those_inside_an_object(tmp_path, opened):
+def test_a_folder_of_rows_neither_gains_nor_loses_those_inside_an_object(tmp_path, opened):
     for name in ("a.json", "b.json"):
         write_jsonl(tmp_path / "data" / name, [DOCUMENT])
     assert answers(opened(tmp_path / "data")) == ["0", "1", "2"] * 2
     lines = write_jsonl(tmp_path / "data/c.jsonl", numbered(3, 5))
-    with pytest.warns(UserWarning, match="The list inside .*json is not read"):
-        assert len(opened(tmp_path / "data")) == 1 + 1 + 2
+    with pytest.raises(ConfigError, match=r"a\.json is one object with a list inside"):
+        opened(tmp_path / "data")
     assert answers(opened([tmp_path / "data/a.json", lines])) == ["0", "1", "2", "3", "4"]
 
 

@@ -1,12 +1,8 @@
-import os
-import time
-
 import pytest
 
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.sources.containers import data_file
-from mm_datamodule.sources.finding import known_folders
 from mm_datamodule.sources.finding.locations import find_files
+from tests.sources.rows import answers, numbered, write_jsonl
 
 
 @pytest.fixture
@@ -15,7 +11,7 @@ def found(tmp_path):
         for name in names.split():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).touch()
-        files = find_files(str(tmp_path / path), split, tmp_path / ".cache")
+        files = find_files(str(tmp_path / path), split)
         return " ".join(name.removeprefix(f"{tmp_path}/") for name in files)
 
     return find
@@ -28,7 +24,16 @@ def found(tmp_path):
         ("a1.tar a2.tar b.tar", "{b,a{1..2}}.tar", None, "b.tar a1.tar a2.tar"),
         ("a1.tar a2.tar b1.tar", "{b,a}*.tar", None, "b1.tar a1.tar a2.tar"),
         ("b.jsonl x/y/a.jsonl", "**/*.jsonl", None, "b.jsonl x/y/a.jsonl"),
-        ("b.JSONL a.json .c.json dataset_info.json README.md images/1.json", "", None, "a.json b.JSONL"),
+        ("b.JSONL a.json .c.json dataset_info.json README.md a.json.md5 .git/a.json", "", None, "a.json b.JSONL"),
+        (
+            "a.jsonl b.jsonl.zst x/c.json.gz x/1/2/3/4/5/d.jsonl x/a.jpg",
+            "",
+            None,
+            "a.jsonl b.jsonl.zst x/1/2/3/4/5/d.jsonl x/c.json.gz",
+        ),
+        ("x/metadata.csv x/y/metadata.csv x/a.jpg LICENSE.txt", "", None, "x/metadata.csv x/y/metadata.csv"),
+        ("x/state.json x/data.arrow x/cache-0123456789abcdef.arrow lost+found/a.csv", "", None, "x/data.arrow"),
+        ("train.jsonl more/train.jsonl test.csv", "", "train", "more/train.jsonl train.jsonl"),
         ("[x]/data/0.parquet", "[x]", None, "[x]/data/0.parquet"),
         ("data/train-0.parquet data/test-0.parquet data/latest.parquet", "", "test", "data/test-0.parquet"),
         ("train/0.tar test/0.tar", "*/*.tar", "train", "train/0.tar"),
@@ -47,7 +52,12 @@ def test_a_path_names_files_in_a_fixed_order(found, names, path, split, expected
         ("0.tar", "{0..1.tar", None, "1.tar does not exist"),
         ("0.tar", "*.jsonl", None, "no file matches"),
         ("0.tar", "{0,*}.tar", None, "0.tar twice"),
-        ("0.tar 0.parquet", "", None, "holds .parquet and .tar files"),
+        ("0.tar 0.parquet", "", None, "several kinds"),
+        *((f"a.jsonl {other}", "", None, f"several kinds.*{other}") for other in ("x/b.csv", "b.txt", "b.jsonl.lz4")),
+        ("metadata.csv x/more.csv", "", None, "several kinds"),
+        ("a.jsonl a.jsonl.gz", "", None, "may hold the same rows"),
+        ("a.jsonl eval/a.jsonl", "", None, "Set `split`"),
+        ("train.jsonl more.jsonl test.jsonl", "", "train", "more.jsonl names no split"),
         ("train.jsonl test.jsonl", "", None, "Set `split`"),
         ("a.jsonl", "a.jsonl", "test", "no data file .* has the split 'test'"),
         ("a.jpg", "", None, "holds no data file"),
@@ -58,21 +68,17 @@ def test_an_unclear_path_is_refused(found, names, path, split, cause):
         found(names, path, split)
 
 
-def test_a_folder_of_media_is_listed_again_only_when_it_has_changed(tmp_path, found, monkeypatch):
-    monkeypatch.setattr(known_folders, "_ENTRIES_WORTH_A_NOTE", 5)
-    monkeypatch.setattr(data_file, "SETTLE_SECONDS", 0.03)
-    listings, real = [], os.scandir
-    monkeypatch.setattr(os, "scandir", lambda folder: listings.append(1) or real(folder))
+def test_links_are_followed_and_give_no_file_twice(tmp_path, found):
+    found("d/v1/a.jsonl elsewhere/b.jsonl", "d")
+    for link, target in {"up": ".", "v1/up": "..", "more": "../elsewhere", "gone.jpg": "nothing"}.items():
+        (tmp_path / "d" / link).symlink_to(target)
+    assert found("", "d") == found("", "d/**/[a-z].jsonl") == "d/more/b.jsonl d/v1/a.jsonl"
+    (tmp_path / "d/latest").symlink_to("v1")
+    with pytest.raises(ConfigError, match=r"latest/a\.jsonl twice, also as .*v1/a\.jsonl"):
+        found("", "d")
 
-    def again():
-        listings.clear()
-        with pytest.warns(UserWarning, match="other.csv is not"):
-            return found("", "d"), bool(listings)
 
-    media = " ".join(f"d/a/{number}.jpg" for number in range(30))
-    found(f"{media} d/a/metadata.csv d/b/c/other.csv", "d/a/metadata.csv")
-    time.sleep(0.04)
-    assert [again(), again()] == [("d/a/metadata.csv", True), ("d/a/metadata.csv", False)]
-    (tmp_path / "d/b/metadata.csv").touch()
-    monkeypatch.setattr(data_file, "SETTLE_SECONDS", 60)  # so the folder may change again, and keep its times
-    assert [again(), again()] == [("d/a/metadata.csv d/b/metadata.csv", True)] * 2
+def test_a_cache_inside_the_folder_is_not_read_as_data(tmp_path, opened):
+    write_jsonl(tmp_path / "a.jsonl", numbered(0, 2))
+    write_jsonl(tmp_path / "cache/reports/train-0.jsonl", [{"cause": "a bad row"}])
+    assert answers(opened(tmp_path)) == answers(opened(tmp_path / "**/*.jsonl")) == ["0", "1"]

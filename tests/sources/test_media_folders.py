@@ -6,7 +6,7 @@ import pytest
 
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture.filters import parse_filters
-from tests.sources.rows import answers, chat, turns
+from tests.sources.rows import answers, chat
 
 
 @pytest.fixture
@@ -68,13 +68,14 @@ def test_captions_are_read_from_a_server(tmp_path, opened):
 
 def test_a_file_that_lacks_its_partner_is_reported(folder, opened):
     root = folder(CAPTIONED | {"a.jpg": "", "b.jpg": "", "b.txt": " \n", "lost.txt": "No image"})
-    with pytest.warns(UserWarning, match="1 text file with no media file.*lost.txt"):
-        source = opened(root)
-    for row, cause in enumerate(["has no caption", "caption is empty"]):
+    source = opened(root)
+    for row, cause in {0: "has no caption", 1: "caption is empty", 4: "name of this caption"}.items():
         with pytest.raises(BadSampleError, match=cause):
             source.read(row)
-    with pytest.warns(UserWarning, match="without the media beside it"):
+    assert (len(source), source.locate(4)) == (5, (f"{root}/lost.txt", 1))
+    with pytest.raises(ConfigError, match="without the media beside it"):
         opened(root / "t*.txt")
+    assert answers(opened(root / "t*.txt", columns={"text": "text"})) == ["A train.", "It is red."]
 
 
 def test_captioned_media_are_split_by_their_folders(folder, opened):
@@ -89,12 +90,9 @@ def test_text_beside_media_that_it_does_not_caption_is_not_taken_for_plain_text(
         opened(folder({"captions.txt": "a.jpg A cat", "images/a.jpg": ""}))
 
 
-@pytest.mark.parametrize("other", ["labels.csv", "more.jsonl.xz", "rows/b.tsv"])
-def test_other_files_do_not_change_a_folder_of_json(folder, opened, other):
-    root = folder({"rows/a.jsonl": json.dumps(chat()), other: "text\nB", "a.jpg": "", "a.txt": "C"})
-    with pytest.warns(UserWarning, match=f"{other} is not"):
-        source = opened(root)
-    assert [turns(source.read(row)) for row in range(len(source))] == [[["user", "Q"], ["assistant", "A"]]]
+def test_a_small_table_does_not_hide_captioned_media(folder, opened):
+    with pytest.raises(ConfigError, match="several kinds"):
+        opened(folder(CAPTIONED | {"a.jsonl": json.dumps(chat())}))
 
 
 def test_a_folder_of_text_leaves_out_its_readme(folder, opened):
@@ -103,11 +101,12 @@ def test_a_folder_of_text_leaves_out_its_readme(folder, opened):
 
 def test_a_json_file_beside_each_image_does_not_hide_the_images(folder, opened):
     root = folder({"0.jpg": "", "0.json": json.dumps({"caption": "A cat.", "url": "https://example.com/cat.jpg"})})
-    with pytest.warns(UserWarning, match="does not name 0.jpg"):
+    with pytest.raises(ConfigError, match=r"does not name 0\.jpg"):
         opened(root)
     folder({"0.txt": "A cat."})
     with pytest.raises(ConfigError, match=r"set `path` to .*/\*\.jpg"):
         opened(root)
     assert media_and_answers(opened(root / "*.jpg"), root) == [([("image", "0.jpg")], "A cat.")]
+    (root / "0.txt").unlink()
     folder({"0.json": json.dumps(chat(image="0.jpg"))})
     assert media_and_answers(opened(root), root) == [([("image", "0.jpg")], "A")]

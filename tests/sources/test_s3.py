@@ -205,13 +205,13 @@ def test_a_glob_finds_what_that_of_s3fs_does(tree, s3, monkeypatch, pattern):
     found = s3.glob(f"data/tree/{pattern}", detail=True)
     expected = sorted((f"s3://{name}", info["type"] == "directory") for name, info in found.items())
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "3")
-    assert glob_remote(f"s3://data/tree/{pattern}", pytest.fail) == expected
+    assert glob_remote(f"s3://data/tree/{pattern}") == expected
 
 
 def test_a_folder_whose_listing_fails_is_not_taken_for_empty(tree, monkeypatch):
     refuse(monkeypatch, "prefix=tree%2Fab%2F")
     with pytest.raises(DataError, match="refused"):
-        glob_remote("s3://data/tree/*/*.tar", pytest.fail)
+        glob_remote("s3://data/tree/*/*.tar")
 
 
 @pytest.mark.parametrize("content", [b"", b"pixels"])

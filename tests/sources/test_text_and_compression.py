@@ -48,10 +48,11 @@ def test_each_line_of_text_is_a_plain_row_with_its_line_number(tmp_path, opened)
 
 
 @pytest.mark.parametrize("content", ["image,caption\na.jpg,A cat\n", '{"text": "a"}\n'])
-def test_a_table_or_json_that_is_named_txt_is_warned_of(tmp_path, opened, content):
+def test_a_table_or_json_that_is_named_txt_is_refused_unless_it_is_called_text(tmp_path, opened, content):
     (tmp_path / "a.txt").write_text(content)
-    with pytest.warns(UserWarning, match="is read as plain text"):
+    with pytest.raises(DataError, match="If it is a table or JSON"):
         opened(tmp_path / "a.txt")
+    assert answers(opened(tmp_path / "a.txt", columns={"text": "text"})) == content.splitlines()
 
 
 def test_a_zip_of_several_files_is_not_called_damaged(tmp_path, opened):

@@ -69,7 +69,7 @@ def test_any_damaged_file_is_rebuilt_with_one_line(tmp_path, caplog, damage):
     mixture = every_container(tmp_path, 3)
     assert trained(mixture) == list(range(12))
     whole = {path: path.read_bytes() for path in files_in(tmp_path / "cache")}
-    assert {".json-rows", ".tar-rows", ".copy", ".arrow", ".batches", ".arrays", ".seal"} < {p.suffix for p in whole}
+    assert {".copy", ".arrow", ".arrays", ".seal"} <= {p.suffix for p in whole}
     for path, content in whole.items():
         path.unlink()  # a new file, since this process still has the old one mapped
         path.write_bytes(DAMAGE[damage](content))

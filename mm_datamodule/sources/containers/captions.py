@@ -5,7 +5,6 @@ the cache as JSON Lines, so that workers hold none of them in memory.
 """
 
 import os
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,7 +21,6 @@ from mm_datamodule.sources.fields.vocabulary import KIND_OF_EXTENSION
 from mm_datamodule.storage.background import map_at_once
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.storage.files import is_url, open_binary, shown
-from mm_datamodule.types.text import counted
 
 _EXTENSIONS = (".txt", ".TXT", ".caption")
 
@@ -41,23 +39,16 @@ def caption_names(media: str) -> list[str]:
 
 
 class CaptionedMedia(JsonRows):
-    """A row for each media file. Messages name a row by that file."""
+    """A row for each media file, and a bad row for each caption that has none. Messages name a row by the file."""
 
     def __init__(self, locations: Sequence[str], spec: DatasetSpec, cache_dir: Path) -> None:
         media = list(filter(media_kind, locations))
         unpaired = sorted(set(locations) - {name for each in media for name in (each, *caption_names(each))})
         if others := [name for name in unpaired if not is_caption(name)]:
             raise ConfigError(f"`path` reaches both media files and {others[0]}. Narrow it to the one or the other.")
-        if unpaired:
-            warnings.warn(
-                f"Dataset {spec.name!r} leaves out {counted(len(unpaired), 'text file')} with no media file of the "
-                f"same name, such as {unpaired[0]}.",
-                stacklevel=1,
-            )
-        self.folder = os.path.commonprefix(media).rpartition("/")[0]  # noqa: RUF071 (commonpath would spoil a URL)
-        if spec.limit is not None:
-            media = media[: spec.skip + spec.limit]
-        lines = "".join(map_at_once(self._line, media) if is_url(self.folder) else map(self._line, media))
+        self.folder = os.path.commonprefix(list(locations)).rpartition("/")[0]  # noqa: RUF071 (it may be a URL)
+        files = (media + unpaired)[: None if spec.limit is None else spec.skip + spec.limit]
+        lines = "".join(map_at_once(self._line, files) if is_url(self.folder) else map(self._line, files))
         self.digest = digest(lines, length=32)
         listing = DataFile(location="", name=shown(self.folder), digest=self.digest, cache_dir=cache_dir)
         path = listing.derive("captions", lambda output: output.writelines([lines.encode()]))
@@ -82,6 +73,8 @@ class CaptionedMedia(JsonRows):
 
 
 def _read_caption(media: str) -> str:
+    if is_caption(media):
+        raise BadSampleError("no image, video or sound of a known format has the name of this caption.")
     for name in caption_names(media):
         try:
             with suppress(FileNotFoundError), open_binary(name) as file:

@@ -51,11 +51,8 @@ class CsvRows(SpanRows):
         if repeated := [name for name, count in Counter(self._names).items() if name and count > 1]:
             raise DataError(f"{file.name} has two columns named {repeated[0]!r}. Rename or remove one.")
         if header.delimiter == "\t":
-            verdict = local.derive(
-                f"raw-{digest(repr(header))}", lambda output: output.writelines([b"1"] * _is_raw(local, header))
-            )
-            with open(verdict, "rb") as stored:
-                self._header = replace(header, quoted=not stored.read())
+            is_raw = local.remember(f"raw-{digest(repr(header))}", lambda: _is_raw(local, header))
+            self._header = replace(header, quoted=not is_raw)
         super().__init__(local, spec.limits, f"csv-{digest(repr(header))}", lambda: _scan(local, self._header))
 
     def read(self, row: int) -> Any:

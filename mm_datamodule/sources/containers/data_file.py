@@ -9,10 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO, Self, TypeGuard, cast
+from typing import Any, BinaryIO, Self, TypeGuard, cast
 
 from mm_datamodule.errors import DataError
 from mm_datamodule.sources.containers.compression import DECOMPRESSORS, decompress
+from mm_datamodule.storage.array_file import ArrayFile, write_arrays
 from mm_datamodule.storage.cache_file import CacheFile, UnwritableCacheError
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.storage.files import RemoteFile, is_url, open_binary, shown, split_query
@@ -74,7 +75,10 @@ class DataFile:
             raise DataError(f"{self.name} was changed while it was in use. Put it back, or start a new run.")
 
     def derive(self, kind: str, write: Callable[[BinaryIO], None]) -> str:
-        """Return the path of a cache file made from this one. If it is missing or damaged, `write` makes it."""
+        """Return the path of a cache file made from this one. If it is missing or damaged, `write` makes it.
+
+        That is either an ArrayFile, or a copy of the data in a format that is read as a user's own file would be.
+        """
 
         def write_and_check(output: BinaryIO) -> None:
             write(output)
@@ -84,6 +88,10 @@ class DataFile:
 
         cached = CacheFile(self.cache_dir / _FOLDER / f"{self.digest}.{kind}", f"the prepared form of {self.name}")
         return str(cached.find_or_write(write_and_check))
+
+    def remember(self, kind: str, work_out: Callable[[], Any]) -> Any:
+        """Return a JSON value that follows from the file's content. It is worked out once, into the cache."""
+        return ArrayFile(Path(self.derive(f"{kind}.arrays", lambda output: write_arrays(output, {}, work_out())))).notes
 
     @property
     def version(self) -> object:
@@ -135,6 +143,11 @@ def extension_of(location: str) -> str:
     return os.path.splitext(stem)[1] if extension in DECOMPRESSORS and extension != ".tgz" else extension
 
 
+def without_compression(location: str) -> str:
+    stem, extension = os.path.splitext(location)
+    return stem + ".tar" * (extension.lower() == ".tgz") if extension.lower() in DECOMPRESSORS else location
+
+
 def _last_extension(location: str) -> str:
     return os.path.splitext(file_name(location))[1]
 
@@ -150,23 +163,24 @@ def stamp_of(path: str) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def has_settled(stamp: tuple[int, int, int], since: float) -> bool:
-    """Return whether any change to the file from the time `since` on would have given it another stamp."""
-    now = time.time()
-    return not any(since - SETTLE_SECONDS <= nanoseconds / 1e9 <= now + SETTLE_SECONDS for nanoseconds in stamp[1:])
+def _has_settled(stamp: tuple[int, int, int]) -> bool:
+    """Return whether any further change to the file would give it another stamp."""
+    return all(abs(nanoseconds / 1e9 - time.time()) > SETTLE_SECONDS for nanoseconds in stamp[1:])
 
 
 def note_in_cache(cache_dir: Path, purpose: str, *key: str) -> CacheFile:
     """Return a small file that spares a later opening some work."""
-    return CacheFile(cache_dir / _FOLDER / "digests" / digest(*key, length=32), purpose)
+    return CacheFile(cache_dir / _FOLDER / f"{digest(*key, length=32)}.note.arrays", purpose)
 
 
 def _local_digest(path: str, stamp: tuple[int, int, int], cache_dir: Path) -> str:
     note = note_in_cache(cache_dir, f"the digest of {path}", path, repr(stamp))
-    if has_settled(stamp, time.time()):
+    if _has_settled(stamp):
         with suppress(UnwritableCacheError):  # without the note, the file is only hashed again
             # Of the jobs that open a file at once, one hashes it and the others wait.
-            return note.find_or_write(lambda output: output.write(_hash_content(path).encode())).read_text()
+            return str(
+                ArrayFile(note.find_or_write(lambda output: write_arrays(output, {}, _hash_content(path)))).notes
+            )
     return _hash_content(path)
 
 

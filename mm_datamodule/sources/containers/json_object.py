@@ -6,7 +6,6 @@ them, some are columns of every row, such as `system`, and the others are listed
 
 import os
 from functools import cache
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import orjson
@@ -37,7 +36,7 @@ class _Content(NamedTuple):
     unread: dict[str, bool]  # the other keys, and whether each is a list that `rows_key` could name
 
 
-class _ListedRows(JsonRows):
+class ListedRows(JsonRows):
     def __init__(self, file: DataFile, spec: DatasetSpec, shared: dict[str, Any], unread: dict[str, bool]) -> None:
         super().__init__(file, spec)
         ignored = {name.removeprefix("file.") for name in spec.ignore}
@@ -78,17 +77,9 @@ def open_json(file: DataFile, spec: DatasetSpec) -> Container:
     lines = local.derive(f"list-{choice}", write)
     if spec.rows_key is None and not os.path.getsize(lines):
         return rows
-    beside = local.derive(f"beside-{choice}", lambda output: output.writelines([orjson.dumps(content()[1:])]))
+    shared, unread = local.remember(f"beside-{choice}", lambda: content()[1:])
     listed = DataFile(location=lines, name=file.name, digest=f"{file.digest}-{choice}", cache_dir=file.cache_dir)
-    return _ListedRows(listed, spec, *orjson.loads(Path(beside).read_bytes()))
-
-
-def has_rows_inside(file: DataFile, spec: DatasetSpec) -> bool:
-    """Return whether a file is one JSON object with its rows in a list."""
-    try:
-        return extension_of(file.name) == ".json" and isinstance(open_json(file, spec), _ListedRows)
-    except ConfigError:  # it has several lists
-        return True
+    return ListedRows(listed, spec, shared, unread)
 
 
 def _content(file: DataFile, spec: DatasetSpec) -> _Content | None:

@@ -1,50 +1,49 @@
 """A table of byte ranges in the cache, and reading them. Open files belong to the process, not to a container."""
 
-import mmap
 import os
-import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
 from typing import BinaryIO, TypeAlias
+
+import numpy as np
 
 from mm_datamodule.errors import DataError
 from mm_datamodule.sources.containers.base import Container, check_row_size
 from mm_datamodule.sources.containers.data_file import DataFile
+from mm_datamodule.storage.array_file import ArrayFile, ArrayWriter
 from mm_datamodule.storage.files import is_url, read_range
 from mm_datamodule.types.budgets import Limits
 
 Span: TypeAlias = tuple[int, int, int]  # first byte, end, and the number of the row that it belongs to
-_RECORD = struct.Struct("<3q")
-_OPEN_FILES = 128  # twice that many descriptors, of the 1,024 that a process usually may have
+_SPANS_AT_ONCE = 2**14
+_OPEN_FILES = 128  # of the 1,024 descriptors that a process usually may have
+_MAPPED_TABLES = 1024  # a mapping holds no descriptor
 
 
 class SpanTable:
     """Where a file's rows lie. The table is memory-mapped, so all the workers of a machine share one copy."""
 
     def __init__(self, file: DataFile, kind: str, scan: Callable[[], Iterable[Span]]) -> None:
-        def write(output: BinaryIO) -> None:
-            output.writelines(_RECORD.pack(*span) for span in scan())
-
         self.file = file.pinned()
-        self._path = file.derive(kind, write)
-        self._count = os.path.getsize(self._path) // _RECORD.size
+        self._path = file.derive(f"{kind}.arrays", lambda output: _write_spans(output, scan()))
+        self._count = len(ArrayFile(Path(self._path)).arrays["spans"])
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Span:
         try:
-            span = _RECORD.unpack_from(_mapped(self._path), index * _RECORD.size)
-            if not any(span):
-                raise ValueError("it has a hole")
-        except (FileNotFoundError, ValueError, struct.error) as error:
+            table = _mapped(self._path)
+        except FileNotFoundError as error:
             raise DataError(
-                f"The cache's table of the rows of {self.file.name} was removed or damaged ({error}). Delete "
-                f"{self._path} if it is there, then resume."
+                f"The cache's table of the rows of {self.file.name} was removed. Resume, and it is rebuilt."
             ) from error
-        return span
+        [[start, end, number]] = table.checked("spans", index, index + 1).tolist()
+        return start, end, number
 
     def read(self, start: int, end: int) -> bytes:
         file = self.file
@@ -95,7 +94,13 @@ def _opened(path: str, version: object, process: int) -> _OpenFile:
     return _OpenFile(path)
 
 
-@lru_cache(_OPEN_FILES)
-def _mapped(path: str) -> mmap.mmap:
-    with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+@lru_cache(_MAPPED_TABLES)
+def _mapped(path: str) -> ArrayFile:
+    return ArrayFile(Path(path))
+
+
+def _write_spans(output: BinaryIO, spans: Iterable[Span]) -> None:
+    writer, numbers = ArrayWriter(output, {"spans": (np.int64, (-1, 3))}), chain.from_iterable(spans)
+    while len(block := np.fromiter(islice(numbers, 3 * _SPANS_AT_ONCE), np.int64)):
+        writer.append("spans", block.reshape(-1, 3))
+    writer.finish()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -13,6 +12,7 @@ from mm_datamodule.sources.containers.data_file import CHUNK_BYTES, DataFile
 from mm_datamodule.sources.containers.spans import Span, SpanRows
 
 HEAD_BYTES = 2**20
+PLAIN_TEXT_REMEDY = "To read it as plain text, set `columns: {text: text}` on the dataset."
 _HEADER_OR_JSON = re.compile(rb'\w+([,;\t|]\w+)+|\[?\{".*')
 
 
@@ -22,11 +22,10 @@ class TextRows(SpanRows):
         super().__init__(local, spec.limits, "lines", lambda: _scan(local))
         with open_text(local) as stream:
             first = stream.readline(200).strip()
-        if _HEADER_OR_JSON.fullmatch(first):
-            warnings.warn(
-                f"{file.name} is read as plain text, though it starts with {first.decode(errors='replace')!r}. If it "
-                "is a table or JSON, give it the extension .csv, .tsv or .jsonl.",
-                stacklevel=1,
+        if _HEADER_OR_JSON.fullmatch(first) and "text" not in spec.columns:
+            raise DataError(
+                f"{file.name} starts with {first.decode(errors='replace')!r}. If it is a table or JSON, give it the "
+                f"extension .csv, .tsv or .jsonl. {PLAIN_TEXT_REMEDY}"
             )
 
     def read(self, row: int) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.sources.containers.captions import media_kind
 
-_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
+_SPLITS = ("train", "validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation")
 
 
 def choose_saved_split(splits: Collection[str], split: str | None, where: str) -> str:
@@ -30,7 +30,23 @@ def _splits_named(files: list[str], root: str) -> list[str]:
     return [split for split in _SPLITS if any(_names_split(name, root, split) for name in files)]
 
 
-def check_one_split(files: list[str], folder: str) -> None:
+def folder_files_of_split(files: list[str], folder: str, split: str | None) -> list[str]:
+    """Return a folder's files of one split. A file whose name tells no split may be training data, so it stops that."""
+    if split is None:
+        _check_one_split(files, folder)
+        return files
+    chosen = files_of_split(files, folder, split)
+    if split == "train" and len(chosen) < len(files):
+        for name, path in zip(files, _split_paths(files), strict=True):
+            if not any(_names_split(path, folder, known) for known in _SPLITS):
+                raise ConfigError(
+                    f"{name} names no split, unlike the files beside it, so it is unclear whether to train on it. "
+                    "Name the training files in `path`, as a list or with a glob."
+                )
+    return chosen
+
+
+def _check_one_split(files: list[str], folder: str) -> None:
     """Refuse a folder with several splits, since reading it whole would mix its test rows into training."""
     files = _split_paths(files)
     splits = _splits_named(files, folder)
