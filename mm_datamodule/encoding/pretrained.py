@@ -7,12 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from mm_datamodule.encoding.architecture import auto_class
 from mm_datamodule.encoding.families import family_of_processor
 from mm_datamodule.encoding.support import check_loadable
 from mm_datamodule.errors import ConfigError
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+_MISTRAL_TYPES = ("ministral", "mistral", "mistral3", "pixtral", "voxtral")
 _CANNOT_BE_ON_THE_HUB = re.compile(r"^[./~]|/.*/")
 
 
@@ -24,6 +27,15 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def without_token(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return `from_pretrained` options that are safe to write down."""
     return {name: value for name, value in options.items() if not (name == "token" and isinstance(value, str))}
+
+
+def adapter_base(name: str) -> tuple[str, dict[str, Any]] | None:
+    """If `name` is a folder with only a LoRA adapter, return its base model and the Hub options that find it."""
+    file = Path(name, "adapter_config.json")
+    if not file.is_file() or Path(name, "config.json").exists():
+        return None
+    adapter = orjson.loads(file.read_bytes())
+    return adapter["base_model_name_or_path"], {"revision": adapter["revision"]} if adapter.get("revision") else {}
 
 
 def load_processor_and_config(
@@ -41,13 +53,15 @@ def load_processor_and_config(
     if name is None:
         config = _config_beside(processor)
     else:
-        from transformers import AutoConfig, AutoProcessor
+        from transformers import AutoConfig
 
+        base, for_the_base = adapter_base(name) or (name, {})
         try:
-            config = AutoConfig.from_pretrained(name, **for_the_config)
-            if processor is None:
-                check_loadable(config)
-                processor = AutoProcessor.from_pretrained(name, **processor_kwargs)
+            config = AutoConfig.from_pretrained(base, **for_the_base | for_the_config)
+            if processor is None and (base == name or Path(name, "tokenizer_config.json").is_file()):
+                processor = _load_processor(name, config, processor_kwargs)
+            elif processor is None:
+                processor = _load_processor(base, config, {**for_the_base, **processor_kwargs})
         except ConfigError:
             raise
         except (ImportError, OSError, ValueError) as error:
@@ -81,13 +95,16 @@ def load_model(name: str, **options: Any) -> Any:
     return model
 
 
+def _load_processor(name: str, config: Any, options: Mapping[str, Any]) -> Any:
+    from transformers import AutoProcessor
+
+    check_loadable(config)
+    # Mistral's published tokenizers split words otherwise than the models were trained on. transformers only warns.
+    fixes = {"fix_mistral_regex": True} if config.model_type in _MISTRAL_TYPES else {}
+    return AutoProcessor.from_pretrained(name, **{**fixes, **options})
+
+
 def _cannot_load(name: str, error: Exception) -> ConfigError:
-    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").exists():
-        return ConfigError(
-            f"model_name_or_path={name!r} holds only a LoRA adapter. Merge it into its model with "
-            f"peft.PeftModel.from_pretrained(model, {name!r}).merge_and_unload(), save that and the processor to one "
-            "folder with save_pretrained, and name that folder."
-        )
     if not Path(name).exists() and _CANNOT_BE_ON_THE_HUB.search(str(name)):  # the Hub would explain its own names
         return ConfigError(f"model_name_or_path={name!r} cannot be loaded: {Path(name).absolute()} does not exist.")
     return ConfigError(f"model_name_or_path={name!r} cannot be loaded: {error}")
