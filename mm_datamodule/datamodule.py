@@ -73,8 +73,8 @@ class MultimodalDataModule(LightningDataModule):
             "restart" the epoch, or "continue" with each dataset from where it stood.
         train_on: Which turns are labelled. "each_answer" makes a sample of each answer, with the turns before it.
         chat_template: A Jinja template in place of the model's.
-        image: An image's budget: max_pixels.
-        video: A video's budget: fps, max_frames, max_pixels, max_tokens.
+        image: The images' budget: max_pixels for each, max_tokens for all of a sample's.
+        video: A video's budget: fps, max_frames, max_pixels, min_pixels, max_tokens.
         processor: A ready processor or tokenizer in place of the model's, or the Family of a model of your own.
         processor_kwargs: Passed to AutoProcessor.from_pretrained.
         collator: Your own, with batching "pad" or "bucket". It gets a list of dicts.

@@ -49,6 +49,7 @@ def write_video(
     mirrored=False,
     keyframe_every=10,
     sound_seconds=0,
+    sound_start=0,
     codec=None,
     container_options=None,
 ):
@@ -73,7 +74,7 @@ def write_video(
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
         if sound:
-            _encode_sound(container, sound, tone(sound_seconds)[None])
+            _encode_sound(container, sound, tone(sound_seconds)[None], sound_start)
     return str(path)
 
 
@@ -120,11 +121,11 @@ def _add_sound(container, codec, rate, channels):
     return container.add_stream(codec, rate=rate, layout={1: "mono", 2: "stereo", 6: "5.1"}[channels])
 
 
-def _encode_sound(container, stream, samples):
+def _encode_sound(container, stream, samples, start=0):
     import av
 
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32), "fltp", stream.layout.name)
-    frame.sample_rate, frame.pts, frame.time_base = stream.rate, 0, Fraction(1, stream.rate)
+    frame.sample_rate, frame.pts, frame.time_base = stream.rate, round(start * stream.rate), Fraction(1, stream.rate)
     container.mux(stream.encode(frame))
     container.mux(stream.encode())
 

@@ -11,7 +11,7 @@ import torch
 from mm_datamodule.encoding.families import Family
 from mm_datamodule.encoding.families.named_tokens import media_spellings
 from mm_datamodule.encoding.media.augment import Augmentation
-from mm_datamodule.encoding.media.grounding import Grounding
+from mm_datamodule.encoding.media.grounding import Grounding, spells_pixels
 from mm_datamodule.encoding.media.items import MediaEncoder, PlannedItem
 from mm_datamodule.encoding.media.same_media import MediaMemory
 from mm_datamodule.encoding.options import EncodeOptions
@@ -20,7 +20,8 @@ from mm_datamodule.encoding.text.tokenised import TokenisedText
 from mm_datamodule.encoding.text.tokens import NO_TOKENS, SHORT_TEXT, any_of
 from mm_datamodule.encoding.text.writer import TextWriter, TrainOn
 from mm_datamodule.errors import BadSampleError
-from mm_datamodule.types.conversation import Conversation, MediaKind
+from mm_datamodule.types.budgets import ImageBudget
+from mm_datamodule.types.conversation import Conversation, MediaItem, MediaKind
 from mm_datamodule.types.layout import Content, Layout
 from mm_datamodule.types.notices import WEIGHTED
 from mm_datamodule.types.sample import IGNORED, EncodedMedia, Sample
@@ -111,17 +112,17 @@ class ConversationEncoder:
         return self._sample(prepared, tokens, layout, layout.length, options)
 
     def _prepare(self, conversation: Conversation, options: EncodeOptions) -> _Prepared:
-        messages = conversation.messages
+        messages, whole = conversation.messages, conversation
         if options.prompt_only and not conversation.plain and messages and messages[-1].role == "assistant":
             conversation = replace(conversation, messages=messages[:-1])
         if not conversation.messages:
             raise BadSampleError("the conversation has no question, so no prompt is left without its answer.")
-        items = self.media.plan(conversation.media, options)
+        items = self.plan_media(conversation.media, whole, options)
         notices, write_objects = self.media.notices(items), None
-        if conversation.objects or (items and self._box_format(options.boxes).scale == "pixels"):
+        if conversation.objects:
             grounding = self.grounding(items, options)
             notices += grounding.notices(conversation)
-            write_objects = grounding.write if conversation.objects else None
+            write_objects = grounding.write
         written = self.writer.write(
             conversation,
             self._train_on,
@@ -131,8 +132,18 @@ class ConversationEncoder:
             write_objects=write_objects,
         )
         if written.weights or conversation.weight != 1:
-            notices += (WEIGHTED,)
+            notices.append(WEIGHTED)
         return self._insert_media(replace(written, notices=(*written.notices, *notices)) if notices else written, items)
+
+    def plan_media(self, media: list[MediaItem], row: Conversation, options: EncodeOptions) -> list[PlannedItem]:
+        """Plan a row's items. If its text gives places in pixels, its images keep the stock processor's size."""
+        images = self._family.modalities.get("image")
+        if not (media and images and self._box_format(options.boxes).scale == "pixels" and spells_pixels(row)):
+            return self.media.plan(media, options)
+        budget = options.image.overriding(ImageBudget(max_pixels=images.stock_pixels))
+        items = self.media.plan(media, replace(options, image=budget))
+        self.grounding(items, options).refuse_resized()
+        return items
 
     def grounding(self, items: list[PlannedItem], options: EncodeOptions) -> Grounding:
         images = [item for item in items if item.kind == "image"]

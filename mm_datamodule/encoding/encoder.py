@@ -127,8 +127,10 @@ class Encoder:
         conversations = [row for row in rows if isinstance(row, Conversation)]
         measured: Iterator[Layout | BadSampleError] = iter(())
         if conversations:
+            # Earlier images shrink when a later one comes, so that an answer may move forward by their budget.
+            reach = (options.max_length or options.exact_tokens) + (options.image.max_tokens or 0)
             measure = partial(self._conversations.measure, options=options)
-            measured = iter(measure_in_linear_time(conversations, measure, options.max_length or options.exact_tokens))
+            measured = iter(measure_in_linear_time(conversations, measure, reach))
         return [
             next(measured) if isinstance(row, Conversation) else self._measure_encoded(row, options) for row in rows
         ]
@@ -154,7 +156,7 @@ class Encoder:
 
     def grounded_images(self, row: Conversation, options: EncodeOptions, draw: Draw) -> list[Image]:
         """Return the images that the row's boxes are on, as the model will see them, with the boxes drawn by `draw`."""
-        grounding = self._conversations.grounding(self._conversations.media.plan(row.media, options), options)
+        grounding = self._conversations.grounding(self._conversations.plan_media(row.media, row, options), options)
         return list(grounding.drawn(row.objects.boxes if row.objects else (), options.limits, draw))
 
     def blank(self, kind: MediaKind | None) -> Sample | None:

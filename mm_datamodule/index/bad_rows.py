@@ -66,7 +66,9 @@ class BadRowPolicy:
         too_long = sum(row.too_long for row in spread)
         remedies = ["Mend the rows"] if too_long < len(spread) else []
         if too_long:
-            remedies.append('raise max_length, lower the image or video budget, set overlong="drop"')
+            remedies.append(
+                'raise max_length, fit the media with image.max_tokens or video.max_tokens, set overlong="drop"'
+            )
         remedy = ", ".join([*remedies, last_remedy])
         lines = [heading, *_listed(examples, report), remedy[0].upper() + remedy[1:]]
         if option := _ADVISED_OPTION.search(" ".join(row.cause for row in examples[:_EXAMPLES])):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mm_datamodule.errors import MediaError
 from mm_datamodule.media.access import name_of
 from mm_datamodule.media.audio_track import open_track
-from mm_datamodule.media.clips import check_length, clip_span, open_container, requested_span
+from mm_datamodule.media.clips import check_length, clip_span, requested_span
 from mm_datamodule.types.budgets import Limits
 from mm_datamodule.types.checks import is_number
 from mm_datamodule.types.conversation import MediaItem
@@ -33,14 +33,6 @@ class AudioHeader:
     def samples_at(self, rate: int) -> int:
         """How many samples `load_audio` gives at this rate."""
         return math.ceil(self.duration * rate - 1e-6)
-
-
-def has_sound(video: MediaItem, limits: Limits) -> bool:
-    """Whether a video has a sound track. A list of frames has none."""
-    if isinstance(video.source, tuple):
-        return False
-    with open_container(video.source, limits) as container:
-        return bool(container.streams.audio)
 
 
 def probe_audio(item: MediaItem, limits: Limits) -> AudioHeader:

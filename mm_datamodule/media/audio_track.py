@@ -29,7 +29,7 @@ def open_track(source: Any, limits: Limits) -> Iterator["AudioTrack"]:
 
 
 class AudioTrack:
-    """One pass over a file's first sound track: call `count` or `pieces`, once."""
+    """One pass over a file's first sound track: call `count`, `first_time` or `pieces`, once."""
 
     def __init__(self, container: "InputContainer", source: Any, limits: Limits) -> None:
         if not container.streams.audio:
@@ -50,6 +50,11 @@ class AudioTrack:
         if codec in ("mp3", "aac") and is_format(self._container, "mp3", "aac", "mov"):
             return self._count_packets()
         return None
+
+    def first_time(self) -> float:
+        """When sample 0 plays, on the file's clock."""
+        frame = next(self._decode(), None)
+        return (frame.time or 0.0) if frame else 0.0
 
     def pieces(self, start: float, end: float) -> Iterator[tuple["AudioFrame", int, int]]:
         """The frames between two times, each with the range of its samples that lies between them."""

@@ -6,10 +6,20 @@ import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import IO, Any, cast
 
 import numpy as np
-from PIL import AvifImagePlugin, ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import (
+    AvifImagePlugin,
+    ExifTags,
+    Image,
+    ImageFile,
+    ImageOps,
+    ImageSequence,
+    PngImagePlugin,
+    UnidentifiedImageError,
+)
 
 from mm_datamodule.errors import MediaError, UserError
 from mm_datamodule.media.access import WatchedFile, name_of, open_media
@@ -20,6 +30,7 @@ from mm_datamodule.types.conversation import MediaItem
 # Told by content, never by extension. Pillow knows more, but would hand some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 _PNG_TAIL_BYTES = 80_000  # an EXIF block from a JPEG has at most 64 KiB
+_COPY_OR_MASK = 0b101  # bits of a TIFF picture's NewSubfileType
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +96,11 @@ def _open(source: Any, file: WatchedFile | None, limits: Limits) -> Image.Image:
     with _pillow(source, limits):
         image: Image.Image = source if file is None else Image.open(cast(IO[bytes], file), formats=_FORMATS)
         check_pixels(image.width, image.height, source, limits)
+        if file and image.format == "TIFF" and _has_more_pages(image):
+            raise MediaError(
+                f"{name_of(source)} is a TIFF of several pages, and an image is one page. Save each page to a file of "
+                "its own, and list them all in the row."
+            )
         # Some tools write a PNG's EXIF after the pixels, where Pillow finds it only by decoding them.
         if image.format == "PNG" and "exif" not in image.info:
             if file is None:
@@ -92,6 +108,15 @@ def _open(source: Any, file: WatchedFile | None, limits: Limits) -> Image.Image:
             elif exif := _exif_at_end_of_png(file):
                 image.info["exif"] = exif
     return image
+
+
+def _has_more_pages(tiff: Any) -> bool:
+    """Whether a TIFF holds a further picture that is not a smaller copy or a mask of the first."""
+    for _ in islice(ImageSequence.Iterator(tiff), 1, None):  # it moves `tiff` to each picture
+        if not tiff.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _COPY_OR_MASK:
+            return True
+    tiff.seek(0)
+    return False
 
 
 def _orientation_in(exif: bytes) -> int:

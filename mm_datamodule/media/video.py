@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from mm_datamodule.errors import MediaError
-from mm_datamodule.media.clips import clip_span
+from mm_datamodule.media.audio_track import AudioTrack
+from mm_datamodule.media.clips import clip_span, open_container
 from mm_datamodule.media.image import load_image, probe_image
 from mm_datamodule.media.video_track import VideoTrack, open_track
 from mm_datamodule.types.budgets import Limits
@@ -19,6 +20,7 @@ from mm_datamodule.types.checks import is_number
 from mm_datamodule.types.conversation import MediaItem
 
 _ROUNDING = 0.0006  # seconds; Matroska rounds a frame's time to the millisecond
+_CODEC_DELAY = 0.025  # seconds; encoders shift a sound by less than this, which is less than a token too
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,19 @@ def probe_video(item: MediaItem, limits: Limits) -> VideoHeader:
         if isinstance(track, _FrameList):
             track.check_frames()
         return VideoHeader(*track.size, round(end - start, 6), max(1, count))
+
+
+def sound_delay(item: MediaItem, limits: Limits) -> float | None:
+    """The seconds from a video's first frame to the start of its sound, which may come first. None if it has none."""
+    if isinstance(item.source, tuple):
+        return None
+    with open_container(item.source, limits) as container:
+        if not container.streams.audio:
+            return None
+        sound_start = AudioTrack(container, item.source, limits).first_time()
+    with open_track(item.source, limits) as track:
+        delay = sound_start - track.first_time
+    return delay if abs(delay) >= _CODEC_DELAY else 0.0
 
 
 def load_video(item: MediaItem, limits: Limits, times: Sequence[float], size: tuple[int, int] | None = None) -> Frames:

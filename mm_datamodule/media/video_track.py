@@ -36,6 +36,7 @@ class VideoTrack:
         if first is None:
             raise MediaError(f"{name_of(source)} has no video frame that can be decoded")
         self._origin, frame = first
+        self.first_time = 0.0 if self._lacks_display_times else self._origin  # on the file's clock
         self._transposed, self._x_step, self._y_step = _read_turn(frame)
         self.size = (frame.height, frame.width) if self._transposed else (frame.width, frame.height)
         check_pixels(*self.size, source, limits)

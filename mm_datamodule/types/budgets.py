@@ -24,9 +24,10 @@ class _PositiveNumbers:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageBudget(_PositiveNumbers):
-    """The budget of one image. An unset field leaves the choice to the model's family."""
+    """The budget of images. An unset field leaves the choice to the model's family."""
 
     max_pixels: int | None = None  # larger images are scaled down to this area
+    max_tokens: int | None = None  # of all a sample's images, which are scaled down together to fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,8 @@ class VideoBudget(_PositiveNumbers):
     fps: float | None = None  # frames taken per second of the clip
     max_frames: int | None = None
     max_pixels: int | None = None  # of one frame
-    max_tokens: int | None = None  # frames are thinned to fit; the DataModule's default is half of max_length
+    min_pixels: int | None = None  # frames shrink to this area to fit max_tokens, and only then are fewer taken
+    max_tokens: int | None = None  # the DataModule's default is half of max_length
     sound: bool | None = None  # whether the model also hears the video's own sound, on top of max_tokens
 
 

@@ -1,6 +1,7 @@
 """Boxes and points: read from `objects`, and written as each family expects them."""
 
 import re
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -9,9 +10,10 @@ from PIL import Image, ImageOps
 
 from mm_datamodule import show_sample
 from mm_datamodule.cli.main import main
-from mm_datamodule.errors import ConfigError, UserError
+from mm_datamodule.errors import ConfigError, DataError, UserError
 from tests import tiny
 from tests.encoding.oracle import data_of, first_batch, labelled_ids, processor_with_box_tokens
+from tests.encoding.test_media import changed
 from tests.media_files import write_image
 from tests.rows import write_rows
 
@@ -156,11 +158,23 @@ def test_tags_stay_text_if_objects_is_ignored_or_they_are_markup(folder):
     assert answer_of(data_of(folder, processor, [markup])) == "<bbox>1, 2, 3, 4</bbox>"
 
 
+def test_an_image_keeps_the_stock_size_if_the_text_gives_pixels(tmp_path):
+    Image.new("RGB", (1920, 1080)).save(tmp_path / "a.png")
+    processor = changed("qwen2_5_vl", size={"shortest_edge": 3136, "longest_edge": 12845056})
+    free = [
+        row(answer, "<image>Find it") | {"objects": None} for answer in ('{"bbox_2d": [1500, 900, 1800, 1000]}', "a")
+    ]
+    stock = processor.image_processor(Image.open(tmp_path / "a.png"))["image_grid_thw"][0].tolist()
+    data = data_of(tmp_path, processor, free, 4096, {"predict_mixture": "rows"})
+    for loader in (data.train_dataloader(), data.predict_dataloader()):
+        assert sorted(grid for batch in loader for grid in batch["image_grid_thw"].tolist()) == [[1, 52, 94], stock]
+
+
 @pytest.mark.parametrize(
-    ("family", "budget", "warned"),
-    [("qwen2_5_vl", BUDGET, True), ("qwen2_5_vl", {"max_pixels": 448 * 560}, False), ("qwen2_vl", BUDGET, False)],
+    ("family", "budget", "refused"),
+    [("qwen2_5_vl", BUDGET, 7), ("qwen2_5_vl", {"max_pixels": 448 * 560}, 0), ("qwen2_vl", BUDGET, 0)],
 )
-def test_pixel_boxes_in_free_text_get_a_warning_if_the_image_is_resized(folder, family, budget, warned, caplog):
+def test_pixels_in_the_text_are_refused_if_the_users_budget_resizes_the_image(folder, family, budget, refused):
     answers = [
         '{"bbox_2d": [60, 40, 215, 305]}',
         "(60,40),(215,305)",
@@ -173,18 +187,23 @@ def test_pixel_boxes_in_free_text_get_a_warning_if_the_image_is_resized(folder, 
         "The lines meet at (3, 4).",
         "[0.1, 0.2, 0.5, 1.0]",
         "2 cats",
+        "[1, 2, 3, 4]",
     ]
     free = [row(answer, "<image>Find it") | {"objects": None} for answer in answers]
-    data_of(folder, processor_of(family), [*free, row()], image=budget).setup("fit")
-    assert bool(re.search(r"7 rows.*boxes in pixels.*`objects`", caplog.text)) == warned == ("in pixels" in caplog.text)
+    data = data_of(folder, processor_of(family), [*free, row()], image=budget)
+    with pytest.raises(DataError, match=r"(?s)7 bad rows.*in pixels.*`objects`") if refused else nullcontext():
+        data.setup("fit")
 
 
-def test_pixels_in_a_tool_call_get_that_warning_too(folder, caplog):
+def test_pixels_in_a_tool_call_are_refused_too(folder):
     clicking = row("I click.", "<image>Find it") | {"objects": None}
     clicking["messages"][-1]["tool_calls"] = [{"name": "computer_use", "arguments": {"coordinate": [60, 40]}}]
     settings = {"chat_template": tiny.REASONING_TEMPLATE}
-    data_of(folder, processor_of("qwen2_5_vl"), [clicking], settings=settings, image=BUDGET).setup("fit")
-    assert "boxes in pixels" in caplog.text
+    with pytest.raises(DataError, match="coordinates in pixels"):
+        data_of(folder, processor_of("qwen2_5_vl"), [clicking], settings=settings, image=BUDGET).setup("fit")
+    data_of(
+        folder, processor_of("qwen2_5_vl"), [clicking], settings=settings, image=BUDGET, boxes={"scale": 1000}
+    ).setup("fit")
 
 
 def red_bounds(image):

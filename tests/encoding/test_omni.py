@@ -161,3 +161,24 @@ def test_a_bare_family_cannot_pack_the_images_of_an_mrope_model_but_its_own_can(
     with pytest.raises(ConfigError, match="uses M-RoPE"):
         error_of_the_last_sample(Encoder(Family(processor, model.config), "assistant"), model, items)
     assert error_of_the_last_sample(encoder_of("qwen3_omni_moe"), model, items) < 1e-4
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+@pytest.mark.parametrize(
+    ("picture_start", "sound_start", "clip", "heard"),
+    [
+        (0, 1, {}, (1, 3)),
+        (0, 1, {"start": 0.5, "end": 2}, (0.5, 1.5)),
+        (0, 1, {"start": 2}, (0, 1)),
+        (1, 0, {}, (0, 1)),
+    ],
+)
+def test_a_sound_and_its_picture_keep_the_files_one_clock(tmp_path, suffix, picture_start, sound_start, clip, heard):
+    times = [picture_start + frame / 2 for frame in range(6)]
+    path = write_video(tmp_path / f"a.{suffix}", times=times, sound_seconds=2, sound_start=sound_start)
+    encoder, row = encoder_of("qwen2_5_omni"), chat([MediaItem("video", path, **clip)], "a")
+    sample = encoder.encode(row, hearing())
+    assert encoder.measure([row], hearing()) == [sample.layout()]
+    loudness = sample.media[1].tensors["input_features"][0].amax(0)  # a hundred values a second
+    loud = (loudness > loudness.max() - 0.2).nonzero()
+    assert (loud.min() / 100, loud.max() / 100) == pytest.approx(heard, abs=0.08)

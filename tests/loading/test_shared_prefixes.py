@@ -15,8 +15,10 @@ from mm_datamodule import MultimodalDataModule, inspect_data, show_step, use_pac
 from mm_datamodule.encoding.media.items import MediaEncoder
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.media import fingerprint
+from mm_datamodule.media.access import WatchedFile
+from mm_datamodule.types.budgets import Limits
 from tests import tiny
-from tests.media_files import write_audio, write_image, write_video
+from tests.media_files import noise, write_audio, write_image, write_video
 from tests.rows import chat, sentence, write_questions, write_rows
 
 
@@ -100,16 +102,40 @@ def test_other_clips_of_one_video_do_not_share(tmp_path, data_of):
     assert len(info.samples) == 4 and len(batch["video_grid_thw"]) == 2
 
 
-def test_videos_that_differ_only_where_the_index_does_not_read_are_never_mixed_up(tmp_path, data_of, monkeypatch):
-    frames = [[write_image(tmp_path / f"{n}{k}.png", seed=n) and f"{n}{k}.png" for k in range(2)] for n in range(2)]
-    real = fingerprint.fingerprint
-    monkeypatch.setattr(
-        "mm_datamodule.encoding.media.same_media.fingerprint",
-        lambda source, limits, sampled: 0 if sampled else real(source, limits),
+def noisy_video(path, seconds, changed=None):
+    """Each frame takes the same number of bytes, so that a changed one leaves all others in their places."""
+
+    def picture(number, width, height):
+        return noise(width, height, number + 1000 * (number == changed))
+
+    return write_video(path, 2 * seconds, 2, picture=picture, codec="rawvideo")
+
+
+def test_videos_that_differ_only_between_the_sampled_bytes_are_both_trained(tmp_path, data_of):
+    paths = [noisy_video(tmp_path / f"{name}.avi", 60, changed) for name, changed in (("a", None), ("b", 30))]
+    assert len({fingerprint.fingerprint(path, Limits(), sampled=True) for path in paths}) == 1
+    shutil.copy(paths[0], tmp_path / "copy.avi")
+    clips = [video_row("a", f"{name}.avi", video_start=14, video_end=16) for name in ("a", "b", "copy")]
+    [(batch, info)] = epoch_of(data_of(write_rows(tmp_path / "rows.jsonl", clips)))
+    assert (len(info.samples), len(info.skipped), len(batch["video_grid_thw"])) == (3, 0, 2)
+
+
+@pytest.mark.parametrize("kind", ["video", "audio"])
+def test_a_short_clip_does_not_read_its_whole_file(tmp_path, data_of, monkeypatch, kind):
+    path = (
+        write_audio(tmp_path / "a.wav", 600)
+        if kind == "audio"
+        else write_video(tmp_path / "a.mp4", 240, 2, 256, 192, picture=lambda n, w, h: noise(w, h, n))
     )
-    data = data_of(write_rows(tmp_path / "rows.jsonl", [video_row("a", names) for names in frames]))
-    [(_, info)] = epoch_of(data)
-    assert len(info.samples) == len(info.skipped) == 1
+    shutil.copy(path, other := path.replace("a.", "b."))
+    sizes, read = [], WatchedFile.read
+    monkeypatch.setattr(WatchedFile, "read", lambda *args: sizes.append(len(got := read(*args))) or got)
+    items = [{"type": kind, kind: Path(name).name, "start": 50, "end": 51} for name in (path, other)]
+    answer = {"role": "assistant", "content": "a"}
+    clips = [{"messages": [{"role": "user", "content": [item]}, answer]} for item in items]
+    [(_, info)] = epoch_of(data_of(write_rows(tmp_path / "rows.jsonl", clips), "qwen2_5_omni"))
+    assert info.shared_tokens > 10
+    assert 0 < sum(sizes) < 2 * Path(path).stat().st_size
 
 
 def test_a_document_inside_one_turn_is_shared_between_tokenised_rows_too(tmp_path, data_of):

@@ -194,3 +194,12 @@ def test_our_pixel_limit_stands_in_for_pillows():
 def test_too_many_pixels_are_refused_before_decoding(read, source, limit):
     with pytest.raises(MediaError, match=r"limits\.max_image_pixels"):
         read(MediaItem("image", source), Limits(max_image_pixels=limit))
+
+
+def test_a_tiff_of_several_pages_is_refused_but_one_with_a_thumbnail_is_not():
+    page = Image.fromarray(noise(40, 30))
+    with pytest.raises(MediaError, match="several pages"):
+        probe(saved(page, "TIFF", save_all=True, append_images=[page] * 4))
+    thumbnail = page.resize((8, 6))
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    assert load(saved(page, "TIFF", save_all=True, append_images=[thumbnail])).tobytes() == page.tobytes()

@@ -31,6 +31,7 @@ from mm_datamodule.types.conversation import Conversation, MediaItem, MediaKind,
 
 _USUAL_SIZE = 1280, 720  # stands in for the data's items, where it has none of a kind
 _LONG_SECONDS, _USUAL_FPS = 3600, 30
+_NEVER_SHRUNK = 2**53  # pixels
 _MOST_PIXELS_TRIED = 200_000_000  # of a video's frames together, which the stock processor holds at their full size
 _MOST_ITEMS_TRIED: dict[MediaKind, int] = {"image": 8, "video": 3, "audio": 4}
 _REMEDIES: dict[MediaKind, str] = {
@@ -55,8 +56,7 @@ class ServedProcessor:
         self._family, self._hears = family, options.video.sound
         self._options = replace(options, video=replace(options.video, sound=None))  # blank frames have none
         self._encoder = ConversationEncoder(family, train_on)
-        # A model of the user's own has only its tokenizer to export.
-        self._kinds = [] if family.placeholders else list(family.modalities)
+        self._kinds = [kind for kind in family.processed_kinds if kind in family.modalities]
         self._examples = {kind: list(self._with_views(examples.get(kind, ()))) for kind in self._kinds}
 
     @cached_property
@@ -129,13 +129,17 @@ class ServedProcessor:
         modality, options = self._family.modalities[kind], self._options
         views = [view for _, view in self._examples[kind]]
         if kind == "image":
+            views = [replace(view, max_pixels=options.image.max_pixels) for view in views]  # without image.max_tokens
             return modality.stock_settings(views or [MediaView(*_USUAL_SIZE, options.image.max_pixels)])
         if kind == "audio" or not (views or replace(options.video, max_tokens=None) != VideoBudget()):
             return {}
         videos = cast(VideoModality, modality)
         width, height = mode([(view.width, view.height) for view in views] or [_USUAL_SIZE])
         header = VideoHeader(width=width, height=height, duration=_LONG_SECONDS, frame_count=_LONG_SECONDS * _USUAL_FPS)
-        # No processor knows max_tokens, so that becomes the most frames that fit it at the videos' usual size.
+        # No processor knows max_tokens, so that becomes the frames' usual area, and the most frames that fit at it.
+        area = mode([view.max_pixels for view in views] or [options.video.max_pixels])
+        views = [view for view in views if view.max_pixels == area]
+        options = replace(options, video=replace(options.video, max_pixels=area, min_pixels=_NEVER_SHRUNK))
         longest = self._encoder.media.plan_video(MediaItem("video", None), header, options)
         budget = replace(options.video.overriding(videos.defaults), max_frames=len(longest.times))
         return videos.stock_settings(views or [longest]) | videos.stock_sampling(views or [longest], budget)

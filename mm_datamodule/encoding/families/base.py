@@ -5,13 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, TypeAlias
-from uuid import uuid4
 
 import torch
 from torch import Tensor
 
 from mm_datamodule.encoding import architecture, miniature
-from mm_datamodule.encoding.families.described import Description
+from mm_datamodule.encoding.families.described import described_counts, described_modalities
 from mm_datamodule.encoding.families.named_tokens import (
     eos_tokens,
     find_token_type_field,
@@ -25,7 +24,6 @@ from mm_datamodule.encoding.media.modality import Modality
 from mm_datamodule.encoding.media.pixels import normalise
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.sources.user_code.code_digest import code_digest
 from mm_datamodule.types.boxes import BoxFormat
 from mm_datamodule.types.conversation import MediaKind
 from mm_datamodule.types.sample import EncodedMedia, Sample
@@ -49,7 +47,7 @@ class Family(BatchRules):
     defaults suit a model that writes media features over placeholder tokens. Override `image_layout` to index
     quickly, and `separator`, `join_media` or `adapt_pack` where a batch needs more.
 
-    For a model that has no transformers processor, set `placeholders`, write `media_tokens` and `media_tensors`, and
+    For media that no transformers processor encodes, set `placeholders`, write `media_tokens` and `media_tensors`, and
     give the DataModule `processor=YourFamily(tokenizer)`. That needs no registering.
     """
 
@@ -92,11 +90,6 @@ class Family(BatchRules):
         raise ConfigError(f"{type(self).__name__} has placeholders, so it needs a method media_tensors(kind, content).")
 
     @property
-    def _description(self) -> Description:
-        name, placeholders = type(self).__name__, dict(self.placeholders)
-        return Description(name, placeholders, self.sampling_rate, self.media_tokens, self.media_tensors)
-
-    @property
     def always_positions(self) -> bool:  # type: ignore[override]
         return bool(self.placeholders)
 
@@ -104,21 +97,23 @@ class Family(BatchRules):
 
     def media_settings(self) -> object:
         """Return all that decides an item's tokens, for the key of the index's cache."""
-        if self.placeholders and self.modalities:
-            return code_digest(type(self).media_tokens) or uuid4().hex, self.some_counts()
-        return self.modalities and self.processor.to_dict()
+        return {kind: modality.settings() for kind, modality in self.modalities.items()}
 
     def some_counts(self) -> list[object]:
         """Return what the family's own `media_tokens` gives for a fixed set of sizes, or nothing if it has none."""
-        return self._description.some_counts() if self.placeholders and self.modalities else []
+        return described_counts(self)
+
+    @cached_property
+    def processed_kinds(self) -> list[MediaKind]:
+        """The kinds of media that the processor encodes. The family's own methods encode those in `placeholders`."""
+        kinds = [kind for kind, name in SUBPROCESSORS.items() if getattr(self.processor, name, None) is not None]
+        return [kind for kind in kinds if kind not in self.placeholders]
 
     @cached_property
     def modalities(self) -> dict[MediaKind, Modality]:
-        """The kinds of media that the processor takes."""
-        if self.placeholders:
-            return self._description.modalities(self.tokenizer)
-        kinds = [kind for kind, name in SUBPROCESSORS.items() if getattr(self.processor, name, None) is not None]
-        return {kind: modality for kind in kinds if (modality := self.modality(kind))}
+        """How each kind of media that the model takes becomes tokens and tensors."""
+        processed = {kind: modality for kind in self.processed_kinds if (modality := self.modality(kind))}
+        return processed | described_modalities(self)
 
     def modality(self, kind: MediaKind) -> Modality | None:
         placeholder = getattr(self.processor, f"{kind}_token", None)
@@ -161,7 +156,7 @@ class Family(BatchRules):
     @cached_property
     def token_type_field(self) -> str | None:
         """The argument that tells the model which tokens are media."""
-        return find_token_type_field(self.processor) if self.modalities and not self.placeholders else None
+        return find_token_type_field(self.processor) if self.modalities.keys() & self.processed_kinds else None
 
     @cached_property
     def media_token_ids(self) -> dict[MediaKind, list[int]]:
@@ -204,12 +199,11 @@ class Family(BatchRules):
         return [replace(sample, media=tuple(map(self._finished, sample.media))) for sample in samples]
 
     def finish(self, batch: dict[str, Any], dtype: torch.dtype | None = None) -> dict[str, Any]:
-        if self.placeholders:  # its tensors are ready as they are
-            return super().finish(batch, dtype)
         finished = {
             name: self.finish_pixels(kind, pixels, dtype or torch.float32)
             for kind, name in _PIXELS.items()
-            if kind in self.modalities and isinstance(pixels := batch.get(name), Tensor) and pixels.dtype == torch.uint8
+            if kind in self.processed_kinds and kind in self.modalities
+            if isinstance(pixels := batch.get(name), Tensor) and pixels.dtype == torch.uint8
         }
         return super().finish(batch | finished, dtype)
 
@@ -249,8 +243,4 @@ class Family(BatchRules):
     @property
     def is_multimodal(self) -> bool:
         has_tower = any(getattr(self.config, name, None) is not None for name in ("vision_config", "audio_config"))
-        return (
-            has_tower
-            or bool(self.placeholders)
-            or any(getattr(self.processor, name, None) is not None for name in SUBPROCESSORS.values())
-        )
+        return has_tower or bool(self.placeholders or self.processed_kinds)

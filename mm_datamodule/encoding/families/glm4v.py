@@ -30,6 +30,7 @@ class GlmImages(PatchedImages):
         self._frames: int = processor.image_processor.temporal_patch_size
         size = processor.image_processor.size  # its limits count an image as the two frames that it becomes
         self._areas = size.shortest_edge // self._frames, size.longest_edge // self._frames
+        self.stock_pixels = None
 
     def stock_settings(self, views: Sequence[MediaView]) -> dict[str, Any]:
         return area_setting(*(self._frames * area for area in self.area_range(views[0])))

@@ -19,7 +19,8 @@ from mm_datamodule.types.conversation import MediaKind
 from mm_datamodule.types.sample import Sample
 
 _MAX_ASPECT = 200  # the processors refuse more
-_UNBOUNDED, _IMAGE_TOKENS = 16384, 1280  # the published limit in tokens, and the lower one that Qwen advises
+_PUBLISHED_PIXELS = 16384 * 28**2  # the lowest limit that a model is published with; a lower one is the user's
+_IMAGE_TOKENS = 1280  # the limit that Qwen advises
 _FRAME_TOKENS = 256
 _AROUND_FRAMES = 16  # enough tokens for the wrappers and a timestamp
 
@@ -53,7 +54,8 @@ class PatchedImages(Modality):
         self._images = images = processor.image_processor
         self._side: int = images.patch_size * images.merge_size  # one token covers a square with this side
         self._areas: tuple[int, int] = images.size.shortest_edge, images.size.longest_edge
-        if self._areas[1] >= _UNBOUNDED * self._side**2:
+        if self._areas[1] >= _PUBLISHED_PIXELS:
+            self.stock_pixels = self._areas[1]
             self._areas = self._areas[0], max(self._areas[0], _IMAGE_TOKENS * self._side**2)
 
     def layout(self, view: MediaView) -> int:
@@ -99,6 +101,7 @@ class PatchedVideos(VideoModality):
         self.videos = videos = processor.video_processor
         self.side: int = videos.patch_size * videos.merge_size
         self.areas = dict(getattr(processor, "videos_kwargs", {}).get("size") or videos.size)
+        self.stock_pixels = self.areas["longest_edge"]
         self.frame_step, self.min_frames = videos.temporal_patch_size, getattr(videos, "min_frames", 1)
         self.defaults = VideoBudget(fps=videos.fps or 2.0, max_frames=getattr(videos, "max_frames", None))
 
@@ -111,6 +114,9 @@ class PatchedVideos(VideoModality):
         areas = view.areas(min(self.areas["shortest_edge"], most // 2), most)
         size: tuple[int, int] = smart_resize(height, width, self.side, *areas)
         return size
+
+    def seen_size(self, view: MediaView) -> tuple[int, int]:
+        return self.frame_size(view)[::-1]
 
     def frame_area(self, view: MediaView, processors_limit: int) -> int:
         """Return a frame's largest area. At least one group of frames is kept, so one group must fit `max_tokens`."""

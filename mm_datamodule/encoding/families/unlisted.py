@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from mm_datamodule.encoding import architecture, miniature
-from mm_datamodule.encoding.families.base import SUBPROCESSORS, Family
+from mm_datamodule.encoding.families.base import Family
 from mm_datamodule.encoding.families.stock import recording
 from mm_datamodule.encoding.families.trial import difference
 from mm_datamodule.encoding.support import MIX_UP_IMAGES_AND_VIDEOS, unsupported, why_unsupported
@@ -28,7 +28,7 @@ class Unlisted(Family):
             return
         if reason := why_unsupported(self.config, self.processor):
             raise unsupported(self._name, reason)
-        if not self.modalities and any(getattr(self.processor, name, None) for name in SUBPROCESSORS.values()):
+        if not self.modalities and self.processed_kinds:
             raise unsupported(self._name, "the processor names no token that stands for an item in the text")
 
     def try_media(self, encode_some: Callable[[], object]) -> None:

@@ -28,10 +28,6 @@ BOXES_TURNED = Notice(
     "an image has an EXIF rotation, and its boxes were turned with it. Set `boxes: {drawn_on: stored}` on the dataset "
     "if that is right, or `boxes: {drawn_on: upright}` if they were drawn on the image as a viewer shows it."
 )
-PIXEL_BOXES_IN_TEXT = Notice(
-    "the text seems to give boxes in pixels, but the image is resized, and this model reads boxes in the pixels that "
-    "it sees. Give the boxes as `objects`, which follow the resize, or set `image: {max_pixels: ...}` to fit the image."
-)
 
 _NUMBER = r"\s*\d{1,6}(?:\.\d+)?\s*"
 _BOX_IN_TEXT = re.compile(
@@ -76,17 +72,21 @@ class Grounding:
 
     def notices(self, conversation: Conversation) -> list[Notice]:
         """Say what may make this row's boxes point at the wrong place."""
-        notices = []
         boxes = conversation.objects.boxes if conversation.objects and self._form.drawn_on is None else ()
-        if boxes and any(self._view(box).orientation != 1 for box in boxes):
-            notices.append(BOXES_TURNED)
-        if (
-            self._form.scale == "pixels"
-            and _spells_pixels(conversation)
-            and any(map(_is_resized, self._images, self._sizes))
-        ):
-            notices.append(PIXEL_BOXES_IN_TEXT)
-        return notices
+        return [BOXES_TURNED] if any(self._view(box).orientation != 1 for box in boxes) else []
+
+    def refuse_resized(self) -> None:
+        """Refuse a resized image, in a row whose text gives pixels. One that names its size is taken to mean those."""
+        for image, (width, height) in zip(self._images, self._sizes, strict=True):
+            view = image.view
+            if view.asked_size is None and max(abs(width - view.width), abs(height - view.height)) >= _ROUNDING:
+                raise BadSampleError(
+                    f"its text gives coordinates in pixels, but its image of {view.width}×{view.height} is resized to "
+                    f"{width}×{height}, and this model reads coordinates in the pixels that it sees. Give them as "
+                    "`objects`, which follow the resize, or set an image budget that keeps the size. If they are meant "
+                    "for the new size, give the image that resized_width and resized_height. If they are no pixels, "
+                    "set `boxes: {scale: 1000}`."
+                )
 
     def drawn(self, boxes: Sequence[Box], limits: Limits, draw: Draw) -> Iterator[Image.Image]:
         """Yield each image that has a box, as the model will see it, after `draw` has put its boxes on it."""
@@ -133,18 +133,13 @@ class Grounding:
         return self._images[box.image].view
 
 
-def _spells_pixels(conversation: Conversation) -> bool:
+def spells_pixels(conversation: Conversation) -> bool:
+    """Whether the text seems to give a box or a point in pixels. Small numbers are fractions, or no coordinates."""
     texts = [text for message in conversation.messages for text in message.texts()]
     texts += [json.dumps(calls, default=str) for m in conversation.messages if (calls := m.extras.get("tool_calls"))]
     text = "\n".join(texts)
     boxes = _BOX_IN_TEXT.findall(text) if _BEFORE_A_NUMBER.search(text) else ()
-    return any(float(number) > 2 for box in boxes for number in re.findall(_NUMBER, box))  # so they are not fractions
-
-
-def _is_resized(image: PlannedItem, size: tuple[int, int]) -> bool:
-    """A row that names the size itself is taken to give its boxes in that size."""
-    change = max(abs(size[0] - image.view.width), abs(size[1] - image.view.height))
-    return change >= _ROUNDING and image.view.asked_size is None
+    return any(float(number) >= _ROUNDING for box in boxes for number in re.findall(_NUMBER, box))
 
 
 def _filled(text: str, values: dict[str, str]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -12,13 +13,21 @@ from torch import Tensor
 
 from mm_datamodule.encoding.media.augment import Augmentation
 from mm_datamodule.encoding.media.modality import AudioModality, MediaView, Modality, VideoModality
-from mm_datamodule.encoding.media.views import asks_for_a_size, seek_times, video_view, with_own_size
+from mm_datamodule.encoding.media.reductions import reduced
+from mm_datamodule.encoding.media.views import (
+    asks_for_a_size,
+    seek_times,
+    share_of_frames,
+    video_view,
+    with_own_size,
+    within_tokens,
+)
 from mm_datamodule.encoding.options import EncodeOptions
 from mm_datamodule.encoding.text.tokens import MediaTokens, TextTokenizer
 from mm_datamodule.errors import BadSampleError, ConfigError
-from mm_datamodule.media.audio import has_sound, load_audio, probe_audio
+from mm_datamodule.media.audio import load_audio, probe_audio
 from mm_datamodule.media.image import load_image, probe_image
-from mm_datamodule.media.video import VideoHeader, load_video, probe_video
+from mm_datamodule.media.video import VideoHeader, load_video, probe_video, sound_delay
 from mm_datamodule.types.budgets import Limits
 from mm_datamodule.types.conversation import MediaItem, MediaKind
 from mm_datamodule.types.notices import Notice
@@ -41,6 +50,7 @@ class PlannedItem:
     # A video's own sound. It follows the video among a sample's items and is empty there: the video has its tokens.
     sound: "PlannedItem | None" = None
     in_video: bool = False  # whether this is such a sound
+    frames_kept: float = 1.0  # the share of a video's frames that the budget leaves
 
 
 class MediaEncoder:
@@ -54,7 +64,7 @@ class MediaEncoder:
 
     def plan(self, media: list[MediaItem], options: EncodeOptions) -> list[PlannedItem]:
         """Decide what the model will see of each of a sample's items, reading only their headers."""
-        items, alone = [], len(media) == 1 or sum(item.kind == "image" for item in media) == 1
+        items, images = [], [place for place, source in enumerate(media) if source.kind == "image"]
         for source in media:
             if source.kind not in self._modalities:
                 takes = " and ".join(("text", *self._modalities)) if self._modalities else "text alone"
@@ -63,18 +73,32 @@ class MediaEncoder:
                     "or use a model that takes them."
                 )
             if source.kind == "image":
-                size = probe_image(source, options.limits)
-                view = MediaView(size.width, size.height, options.image.max_pixels, alone, orientation=size.orientation)
-                if source.settings and self._modalities["image"].resizable:
-                    view = with_own_size(view, source.settings, options.limits)
+                items.append(self._plan_image(source, options, alone=len(images) == 1))
             elif source.kind == "video":
-                view = self.plan_video(source, probe_video(source, options.limits), options)
+                items.append(self._plan_clip(source, options))
             else:
-                view = self._plan_sound(source, options.limits)
-            item = PlannedItem(source.kind, view, source)
-            hears = source.kind == "video" and options.video.sound
-            items.append(self._with_own_sound(item, options.limits) if hears else item)
+                items.append(PlannedItem("audio", self._plan_sound(source, options.limits), source))
+        if images and options.image.max_tokens:
+            tokens = partial(self.tokens_alone, "image")
+            fixed = [asks_for_a_size(media[place].settings) for place in images]
+            views = within_tokens([items[place].view for place in images], options.image.max_tokens, tokens, fixed)
+            for place, view in zip(images, views, strict=True):
+                items[place] = replace(items[place], view=view)
         return items
+
+    def _plan_image(self, source: MediaItem, options: EncodeOptions, *, alone: bool) -> PlannedItem:
+        size = probe_image(source, options.limits)
+        view = MediaView(size.width, size.height, options.image.max_pixels, alone, orientation=size.orientation)
+        if source.settings and self._modalities["image"].resizable:
+            view = with_own_size(view, source.settings, options.limits)
+        return PlannedItem("image", view, source)
+
+    def _plan_clip(self, source: MediaItem, options: EncodeOptions) -> PlannedItem:
+        header = probe_video(source, options.limits)
+        view = self.plan_video(source, header, options)
+        fps = options.video.fps or self._videos.defaults.fps or 1
+        video = PlannedItem("video", view, source, frames_kept=share_of_frames(source, view, header, self._videos, fps))
+        return self._with_own_sound(video, options.limits) if options.video.sound else video
 
     def _plan_sound(self, source: MediaItem, limits: Limits) -> MediaView:
         return MediaView(samples=probe_audio(source, limits).samples_at(self._sounds.rate))
@@ -82,16 +106,19 @@ class MediaEncoder:
     def _with_own_sound(self, video: PlannedItem, limits: Limits) -> PlannedItem:
         if not self._videos.takes_sound:
             raise ConfigError("video.sound is set, but only Qwen's Omni models take a video with its sound. Unset it.")
-        if not has_sound(video.source, limits):
+        clip, delay = video.source, sound_delay(video.source, limits)
+        if delay is None or (clip.end is not None and clip.end <= delay):
             return video
-        source = MediaItem("audio", video.source.source, video.source.start, video.source.end)
-        sound = PlannedItem("audio", self._plan_sound(source, limits), source, in_video=True)
-        return replace(video, view=replace(video.view, samples=sound.view.samples), sound=sound)
+        start = (clip.start or 0) - delay  # on the sound track's own clock
+        source = MediaItem("audio", clip.source, max(start, 0), None if clip.end is None else clip.end - delay)
+        silence = round(max(-start, 0) * self._sounds.rate)
+        view = MediaView(samples=silence + self._plan_sound(source, limits).samples, silence=silence)
+        sound = PlannedItem("audio", view, source, in_video=True)
+        return replace(video, view=replace(video.view, samples=view.samples), sound=sound)
 
     def plan_video(self, item: MediaItem, header: VideoHeader, options: EncodeOptions) -> MediaView:
-        videos = self._videos
         view = video_view(
-            item, header, videos, options.video, options.limits, lambda v: self.tokens("video", v, videos.tag).length
+            item, header, self._videos, options.video, options.limits, partial(self.tokens_alone, "video")
         )
         if item.settings and self._equal_frames:
             usual = len(self.plan_video(replace(item, settings=None), header, options).times)
@@ -103,8 +130,17 @@ class MediaEncoder:
         return view
 
     def notices(self, items: list[PlannedItem]) -> list[Notice]:
-        asking = [item for item in items if item.source.settings and asks_for_a_size(item.source.settings)]
-        return [SIZE_IS_FIXED] if any(not self._modalities[item.kind].resizable for item in asking) else []
+        notices = []
+        for place, item in enumerate(items):
+            modality = self._modalities[item.kind]
+            if asks_for_a_size(item.source.settings):
+                notices += [] if modality.resizable else [SIZE_IS_FIXED]
+            elif item.kind != "audio":
+                notices += reduced(
+                    "image size" if item.kind == "image" else "frame size", place, modality.share_seen(item.view)
+                )
+            notices += reduced("frame count", place, item.frames_kept)
+        return notices
 
     def tokens(self, kind: MediaKind, view: MediaView, written: str) -> MediaTokens:
         """Return the tokens of an item for which the chat template wrote the text `written`."""
@@ -116,9 +152,9 @@ class MediaEncoder:
             tokens = self._cache[key] = self._tokenizer.media_tokens(modality.expand(written, view))
         return tokens
 
-    def length(self, item: PlannedItem) -> int:
+    def tokens_alone(self, kind: MediaKind, view: MediaView) -> int:
         """Return how many tokens an item takes on its own."""
-        return self.tokens(item.kind, item.view, self._modalities[item.kind].tag).length
+        return self.tokens(kind, view, self._modalities[kind].tag).length
 
     def load(self, item: PlannedItem, limits: Limits, augment: Augmentation | None = None) -> PlannedItem:
         source, view = item.source, item.view
@@ -170,19 +206,19 @@ class MediaEncoder:
             return torch.cat(parts), view
         # Some families write the frames' times into the text. If the true times take a different number of tokens than
         # the planned ones (9.9 against 10.0), we keep the planned times, at which the same frames are showing.
-        real, tag = replace(view, times=tuple(timestamps)), self._videos.tag
-        fits = self.tokens("video", real, tag).length == self.tokens("video", view, tag).length
+        real = replace(view, times=tuple(timestamps))
+        fits = self.tokens_alone("video", real) == self.tokens_alone("video", view)
         return torch.cat(parts), real if fits else view
 
     def _pad_to_plan(self, waveform: Any, view: MediaView) -> Any:
         """Pad a sound with silence to its planned length, since a header can promise slightly too many samples."""
         start, length = self._sounds.windows(view.samples)[-1]
-        if len(waveform) > start + length:
+        if view.silence + len(waveform) > start + length:
             raise BadSampleError(
                 f"a sound has {len(waveform)} samples, but its header promised {view.samples}, so it does not fit the "
                 "tokens that were counted for it. Encode the file again."
             )
-        return np.pad(waveform, (0, start + length - len(waveform)))
+        return np.pad(waveform, (view.silence, start + length - view.silence - len(waveform)))
 
     @property
     def _videos(self) -> VideoModality:

@@ -4,7 +4,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import mode
 from typing import Any
@@ -30,6 +30,7 @@ class MediaView:
     duration: float = 0.0
     max_tokens: int | None = None
     samples: int = 0  # the length of a sound, or of a video's own, at the model's sampling rate
+    silence: int = 0  # how many of those samples pass before a video's own sound begins
     orientation: int = 1  # an image's EXIF value; `width` and `height` are those after turning
     # These come from the row's own settings for the item.
     min_pixels: int | None = None
@@ -71,6 +72,7 @@ class Modality(ABC):
 
     text_has_wrappers = False  # if `text` includes the opening and closing tokens, they replace the template's
     resizable = True  # false if the model takes one size only
+    stock_pixels: int | None = None  # the processor's own `max_pixels`, where our default is lower
 
     def __init__(self, processor: Any, placeholder: str, wrappers: tuple[str, str] = ("", "")) -> None:
         self.processor = processor
@@ -81,13 +83,24 @@ class Modality(ABC):
     def tag(self) -> str:
         return self.opening + self.placeholder + self.closing
 
+    def settings(self) -> object:
+        """Return all that decides an item's tokens, for the key of the index's cache."""
+        return self.processor.to_dict()
+
     def layout(self, view: MediaView) -> Hashable:
         """Return a key that is equal for views with the same `text`, so that the text can be cached."""
         return view
 
     def seen_size(self, view: MediaView) -> tuple[int, int]:
-        """Return the width and height to which an image is resized."""
+        """Return the width and height to which an image or a frame is resized."""
         return view.size_in_budget
+
+    def share_seen(self, view: MediaView) -> float:
+        """Return the share of the pixels that the budgets leave, of those that the stock processor would take."""
+        if not self.resizable or not (view.max_pixels or self.stock_pixels):
+            return 1.0
+        unbounded = replace(view, max_pixels=self.stock_pixels, max_tokens=None)
+        return math.prod(self.seen_size(view)) / math.prod(self.seen_size(unbounded))
 
     def as_seen(self, image: Image.Image) -> Image.Image:
         """Return what the model sees of an image that has its `seen_size`, which is all of it unless it is cropped."""

@@ -4,7 +4,10 @@ Equal tokens prove nothing, since any two images of one size have the same place
 have the same content, wherever it is stored, and the same clip, frames and budget.
 """
 
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -16,9 +19,11 @@ from mm_datamodule.encoding.media.augment import Augmentation
 from mm_datamodule.encoding.media.items import MediaEncoder, PlannedItem
 from mm_datamodule.encoding.media.modality import MediaView
 from mm_datamodule.encoding.options import EncodeOptions
+from mm_datamodule.media.clips import requested_span
 from mm_datamodule.media.fingerprint import fingerprint
+from mm_datamodule.media.packets import packets_digest
 from mm_datamodule.types.budgets import Limits
-from mm_datamodule.types.conversation import MediaItem
+from mm_datamodule.types.conversation import MediaItem, MediaKind
 from mm_datamodule.types.layout import Content
 from mm_datamodule.types.sample import Sample
 
@@ -31,41 +36,52 @@ class MediaMemory:
     """What is known of the items met so far. Files may change, so it serves one batch of rows and no longer."""
 
     def __init__(self) -> None:
-        self._fingerprints: dict[tuple[str, bool], int] = {}
-        self._loaded: dict[tuple[int, object], PlannedItem] = {}
+        self._file_digest = cache(_digest)
+        self._loaded: dict[Hashable, PlannedItem] = {}
 
     def identity(self, media: MediaEncoder, item: PlannedItem, options: EncodeOptions) -> int:
         """Return 64 bits that are equal for items that the model sees alike."""
-        seen = _view_values(item.view), _clip_values(item.source), media.length(item)
-        content = self._fingerprint(item.source.source, options.limits, sampled=item.kind == "video")
-        augmented_in = "" if item.kind == "audio" else options.augmented_in
-        return xxh3_64_intdigest((repr(seen) + augmented_in).encode(), content)
+        source, spans = item.source.source, _spans_decoded(item)
+        digest = self._file_digest if isinstance(source, str) else _digest
+        content = digest(source, item.kind, spans, options.limits)
+        return xxh3_64_intdigest(_how_seen(media, item, options).encode(), content)
 
     def load(
         self, media: MediaEncoder, item: PlannedItem, options: EncodeOptions, augment: Augmentation | None
     ) -> PlannedItem:
         """Load an item, or give it the tensors of an earlier one that is the same."""
-        key, limits = (
-            (self.identity(media, item, options), augment and (id(augment.augment), augment.seed)),
-            options.limits,
-        )
-        earlier = self._loaded.get(key)
-        if earlier is None or (item.kind == "video" and not self._wholly_equal(item, earlier, limits)):
-            earlier = self._loaded[key] = media.load(item, limits, augment)
+        same: Hashable
+        if _spans_decoded(item) and isinstance(path := item.source.source, str):
+            same = path, _how_seen(media, item, options)  # its identity would read the clip a second time
+        else:
+            same = self.identity(media, item, options)
+        key = same, augment and (id(augment.augment), augment.seed)
+        if key not in self._loaded:
+            self._loaded[key] = media.load(item, options.limits, augment)
+        earlier = self._loaded[key]
         return replace(item, view=earlier.view if item.kind == "video" else item.view, tensors=earlier.tensors)
 
-    def _wholly_equal(self, item: PlannedItem, other: PlannedItem, limits: Limits) -> bool:
-        mine, theirs = item.source.source, other.source.source
-        if isinstance(mine, str) and mine == theirs:
-            return True
-        return self._fingerprint(mine, limits, sampled=False) == self._fingerprint(theirs, limits, sampled=False)
 
-    def _fingerprint(self, source: Any, limits: Limits, *, sampled: bool) -> int:
-        if not isinstance(source, str):
-            return fingerprint(source, limits, sampled=sampled)
-        if (source, sampled) not in self._fingerprints:
-            self._fingerprints[source, sampled] = fingerprint(source, limits, sampled=sampled)
-        return self._fingerprints[source, sampled]
+def _how_seen(media: MediaEncoder, item: PlannedItem, options: EncodeOptions) -> str:
+    seen = _view_values(item.view), _clip_values(item.source), media.tokens_alone(item.kind, item.view)
+    return repr(seen) + ("" if item.kind == "audio" else options.augmented_in)
+
+
+def _spans_decoded(item: PlannedItem) -> tuple[tuple[float, float], ...]:
+    """Return the seconds of a video or sound file that the model gets, or nothing if it gets all of the source."""
+    clip = item.source
+    if isinstance(clip.source, tuple | Mapping) or item.kind == "image":
+        return ()
+    start, end = requested_span(clip)
+    if item.kind == "video":
+        return tuple((start + time, start + time) for time in item.view.times)
+    return () if (start, end) == (0, math.inf) and not item.in_video else ((start, end),)
+
+
+def _digest(source: Any, kind: MediaKind, spans: Sequence[tuple[float, float]], limits: Limits) -> int:
+    """Of a long file, the packets that are decoded count, and a sample of its bytes that has the headers."""
+    packets = packets_digest(source, kind, spans, limits) if spans else None
+    return fingerprint(source, limits) if packets is None else packets ^ fingerprint(source, limits, sampled=True)
 
 
 def content_of(sample: Sample) -> Content:

@@ -1,8 +1,8 @@
 """Decides how much of an image or a video the model will see, from its header, its own settings and the budgets."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mm_datamodule.encoding.media.modality import MediaView, VideoModality
@@ -12,6 +12,8 @@ from mm_datamodule.types.budgets import Limits, VideoBudget
 from mm_datamodule.types.conversation import ItemSettings, MediaItem
 
 _END_TOLERANCE = 0.5  # seconds; a timestamp is often rounded up past the last frame
+_LEAST_FRAME_PIXELS = 224**2  # the size at which most video models were trained
+_AREAS = tuple(round(2 ** (step / 16)) for step in range(8 * 16, 26 * 16))  # to try, each 4% above the last
 
 
 def asks_for_a_size(own: ItemSettings | None) -> bool:
@@ -37,6 +39,28 @@ def with_own_size(view: MediaView, own: ItemSettings, limits: Limits, groups: in
     return replace(view, max_tokens=None)
 
 
+def within_tokens(
+    views: Sequence[MediaView], max_tokens: int, tokens: Callable[[MediaView], int], fixed: Sequence[bool]
+) -> list[MediaView]:
+    """Bound all of a sample's images by one area, the largest at which they fit. Those that are `fixed` stay."""
+
+    def bounded(area: int) -> list[MediaView]:
+        return [
+            view if stays else replace(view, max_pixels=min(area, view.max_pixels or area))
+            for view, stays in zip(views, fixed, strict=True)
+        ]
+
+    if sum(map(tokens, views)) <= max_tokens:
+        return list(views)
+    smaller = bounded(_largest(_AREAS, lambda area: sum(map(tokens, bounded(area))) <= max_tokens))
+    if (least := sum(map(tokens, smaller))) > max_tokens:
+        raise BadSampleError(
+            f"its images take at least {least:,} tokens with this model, and image.max_tokens is {max_tokens:,}. "
+            "Raise that, or give the row fewer images."
+        )
+    return smaller
+
+
 def video_view(
     item: MediaItem,
     header: VideoHeader,
@@ -47,7 +71,8 @@ def video_view(
 ) -> MediaView:
     """Choose evenly spaced frames: as many as the budget asks for and its tokens allow, but at least one.
 
-    An item that names its own count, rate or times gets those frames, whatever the budget says.
+    Frames are made smaller, down to the budget's `min_pixels`, before fewer are taken. An item that names its own
+    count, rate or times gets those frames, whatever the budget says.
     """
     own, budget, step = item.settings, budget.overriding(videos.defaults), videos.frame_step
     whole = MediaView(
@@ -58,9 +83,10 @@ def video_view(
         applies = own and videos.resizable and asks_for_a_size(own)
         return with_own_size(view, own, limits, len(view.times) // step) if own and applies else view
 
-    def evenly(groups: int) -> MediaView:
+    def evenly(groups: int, area: int | None = budget.max_pixels) -> MediaView:
         count = groups * step
-        return sized(replace(whole, times=tuple(header.duration * frame / count for frame in range(count))))
+        times = tuple(header.duration * frame / count for frame in range(count))
+        return sized(replace(whole, times=times, max_pixels=area))
 
     if own is not None:
         if (count := _own_frame_count(own, header)) is not None:
@@ -75,9 +101,23 @@ def video_view(
     if fewest * step > limits.max_video_frames:
         raise _past_limit(f"{fewest * step:,} frames", "max_video_frames", limits)
     groups = max(fewest, videos.frame_count(header, budget) // step)
-    if budget.max_tokens is not None and tokens(evenly(groups)) > budget.max_tokens:
-        groups = max(fewest, bisect_right(range(1, groups), budget.max_tokens, key=lambda n: tokens(evenly(n))))
-    return evenly(groups)
+    if (most := budget.max_tokens) is None or tokens(evenly(groups)) <= most:
+        return evenly(groups)
+    area, least = budget.max_pixels, budget.min_pixels or _LEAST_FRAME_PIXELS
+    if videos.resizable and not asks_for_a_size(own) and tokens(evenly(fewest, least)) < tokens(evenly(fewest)):
+        area = least
+        if tokens(evenly(groups, least)) <= most:
+            areas = [least, *(one for one in _AREAS if least < one < (budget.max_pixels or math.inf))]
+            return evenly(groups, _largest(areas, lambda one: tokens(evenly(groups, one)) <= most))
+    return evenly(_largest(range(fewest, groups + 1), lambda count: tokens(evenly(count, area)) <= most), area)
+
+
+def share_of_frames(item: MediaItem, view: MediaView, header: VideoHeader, videos: VideoModality, fps: float) -> float:
+    """Return the share of the frames at `fps` that the budget leaves. An item that names its own frames has all."""
+    if item.settings and _own_frame_count(item.settings, header) is not None:
+        return 1.0
+    wanted = min(round(header.duration * fps), header.frame_count)
+    return len(view.times) / max(1, wanted - wanted % videos.frame_step)
 
 
 def seek_times(item: MediaItem, view: MediaView) -> tuple[float, ...]:
@@ -85,6 +125,11 @@ def seek_times(item: MediaItem, view: MediaView) -> tuple[float, ...]:
     if not (item.settings and item.settings.timestamps and isinstance(item.source, tuple)):
         return view.times
     return tuple(min(frame, len(item.source) - 1) / (item.fps or 1) for frame in range(len(view.times)))
+
+
+def _largest(choices: Sequence[int], fits: Callable[[int], bool]) -> int:
+    """Return the largest of the rising choices that fits, or the first if none does."""
+    return choices[max(0, bisect_left(choices, True, key=lambda choice: not fits(choice)) - 1)]
 
 
 def _own_frame_count(own: ItemSettings, header: VideoHeader) -> int | None:
