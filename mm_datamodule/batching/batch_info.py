@@ -22,6 +22,7 @@ class SampleInfo:
     part: int = 0  # which of its row's samples it is, from 0, where a row has several
     shared_tokens: int = 0  # its first tokens that an earlier sample of the pack computes
     preferred: bool | None = None  # a pair is two consecutive samples: the chosen one, and then the rejected one
+    digest: int = 0  # in preference data: 64 bits for its tokens and its decoded media
     # What multiplies each label's loss, as runs of (labels, weight) in the labels' order. None if all weights are 1.
     label_weights: tuple[tuple[int, float], ...] | None = None
 

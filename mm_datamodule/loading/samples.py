@@ -8,6 +8,7 @@ import torch
 
 from mm_datamodule.batching.batch_info import SampleInfo
 from mm_datamodule.batching.divisors import LossMean, label_share
+from mm_datamodule.batching.sample_digest import sample_digest
 from mm_datamodule.batching.trees import sharing_fault
 from mm_datamodule.encoding.media.augment import Augmentation
 from mm_datamodule.encoding.media.same_media import MediaMemory
@@ -126,6 +127,7 @@ class SampleLoader:
             label_tokens=labels,
             part=key.part,
             preferred=key.part == 0 if dataset.has_pairs else None,
+            digest=sample_digest(sample) if dataset.has_pairs else 0,
             label_weights=sample.label_weights(dataset.source.spec.loss_weight * label_share(self.loss_mean, labels)),
         )
         return LoadedSample(sample, info, row)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from mm_datamodule.errors import ConfigError
@@ -64,6 +64,21 @@ class PreferenceLoss:
                 log_odds = means - (-means.clamp(max=-1e-7).expm1()).log()
                 losses = -self.beta * logsigmoid(_lead(log_odds))
         return PairLosses(losses, self.beta * (gains if self.needs_reference else means).detach())
+
+
+def disable_dropout(model: nn.Module) -> None:
+    """Turn off all noise, which would pass for a difference from the reference.
+
+    Attention's dropout, stochastic depth and a router's jitter are not layers, but numbers on a module or its config.
+    Evaluation mode would turn gradient checkpointing off too.
+    """
+    for module in model.modules():
+        if type(module).__module__ == nn.Dropout.__module__:
+            vars(module)["p"] = 0.0
+        for owner in (module, getattr(module, "config", None)):
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if isinstance(value, float) and ("drop" in name or "jitter" in name):
+                    setattr(owner, name, 0.0)
 
 
 def _lead(values: Tensor) -> Tensor:

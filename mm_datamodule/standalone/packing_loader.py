@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,8 @@ from mm_datamodule.batching.collators import (
 )
 from mm_datamodule.encoding.fields import GRIDS
 from mm_datamodule.errors import ConfigError, DataError
-from mm_datamodule.index.fitting import Fate, LengthRules, fate_of
 from mm_datamodule.standalone.fillers import FillerSamples
+from mm_datamodule.standalone.overlong import LengthLimit, Overlong
 from mm_datamodule.standalone.sharding import own_items
 from mm_datamodule.standalone.unbatching import is_batch, take_apart
 from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
@@ -41,7 +41,8 @@ class PackingDataLoader:
         drop_last: Drop the last pack if it is not full.
         vision_layout: "TND" joins all items' patches flat. "stacked" gives `[items, patches, features]`.
         consumed_samples: Where the attribute of that name counts on from. No sample is skipped.
-        overlong: What happens to a sample longer than `max_length`. A cut never splits a media item.
+        overlong: What happens to a sample longer than `max_length`. A cut never splits a media item. "auto" cuts
+            as "truncate" does, but stops if that loses more than 1% of the labels.
         model: A model's name or path, for what its family needs.
         media_token_ids: Each kind's placeholder, where neither `model` nor `mm_token_type_ids` shows it.
         token_fields: Your own fields with an entry per token.
@@ -60,7 +61,7 @@ class PackingDataLoader:
         vision_layout: Literal["TND", "stacked"] = "TND",
         consumed_samples: int = 0,
         *,
-        overlong: Literal["truncate", "drop", "raise"] = "truncate",
+        overlong: Overlong = "auto",
         model: Model = None,
         pad_to_multiple_of: int = 1,
         media_token_ids: Mapping[MediaKind, int] | None = None,
@@ -71,7 +72,7 @@ class PackingDataLoader:
     ) -> None:
         require_positive(max_length=max_length, micro_batch_size=micro_batch_size, buffer_size=buffer_size)
         _require_one_of("vision_layout", vision_layout, ("TND", "stacked"))
-        _require_one_of("overlong", overlong, ("truncate", "drop", "raise"))
+        _require_one_of("overlong", overlong, get_args(Overlong))
         for kind in media_token_ids or ():
             _require_one_of("A key of media_token_ids", kind, MEDIA_KINDS)
         if isinstance(consumed_samples, bool) or not isinstance(consumed_samples, int) or consumed_samples < 0:
@@ -85,7 +86,7 @@ class PackingDataLoader:
         if pad_to_multiple_of > budget:
             raise ConfigError(f"pad_to_multiple_of={pad_to_multiple_of} is more than a pack's {budget} tokens.")
         self._buffer = PackBuffer(budget - budget % pad_to_multiple_of, buffer_size, self._collator.rules.separator)
-        self._length_rules = LengthRules(max_length=min(max_length, self._buffer.capacity), overlong=overlong)
+        self._limit = LengthLimit(min(max_length, self._buffer.capacity), overlong)
         self._drop_last = drop_last
         self._vision_layout = vision_layout
         self._sample_fields = field_names(sample_fields)
@@ -94,7 +95,6 @@ class PackingDataLoader:
         self._fillers = FillerSamples(self._collator.rules, group)
         self._uses_mrope = False  # both are known from the first sample that shows them
         self._lacks_mrope_positions = False
-        self._warnings: set[str] = set()
 
     @property
     def sampler(self) -> Any:
@@ -124,19 +124,9 @@ class PackingDataLoader:
 
     def _fit(self, sample: Sample) -> Sample | None:
         """Return the sample at a length that fits, or None if it is dropped."""
-        longest = self._length_rules.max_length
-        if len(sample) <= longest:
-            return sample
-        fate = fate_of(sample.layout(), self._length_rules, lambda: "PackingDataLoader")
-        if fate == Fate.CUT:
-            return sample.cut(longest)
-        if fate == Fate.UNLABELLED:
-            self._warn_once(
-                f"Cutting to {longest} tokens, with media kept whole, leaves some samples with no label. They "
-                "are dropped, and counted in dropped_samples. Raise max_length to keep them."
-            )
-        self.dropped_samples += 1
-        return None
+        fitted = self._limit.fit(sample)
+        self.dropped_samples += fitted is None
+        return fitted
 
     def _admit(self, sample: Sample) -> Sample:
         """Prepare a sample for the buffer, and note what it shows about positions and fillers."""
@@ -186,17 +176,14 @@ class PackingDataLoader:
         fields: dict[str, Any] = {}
         for origin in filter(None, origins):
             for name, value in origin.items():
-                if fields.setdefault(name, value) is not value and not _same(fields[name], value):
-                    self._warn_once(
-                        f"{name!r} differs from batch to batch, and a pack gets the value of its first sample's batch. "
-                        "If it has an entry per sample or per token, name it in sample_fields or token_fields."
-                    )
+                if fields.setdefault(name, value) is value or _same(fields[name], value):
+                    continue
+                cause = f"{name!r} differs from batch to batch, and a pack can hold the value of only one batch."
+                remedy = "If it has an entry per sample or per token, name it in sample_fields or token_fields."
+                if getattr(value, "ndim", 0):  # the model or the loss may read it
+                    raise DataError(f"{cause} {remedy} Otherwise take it out of the batch.")
+                warnings.warn(f"{cause} {remedy}", stacklevel=1)
         return fields
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            warnings.warn(message, stacklevel=2)
 
 
 def _require_one_of(name: str, value: str, choices: Sequence[str]) -> None:

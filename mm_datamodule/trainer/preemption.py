@@ -1,10 +1,11 @@
 """Stopping for a scheduler: a pre-empted run finishes its step, saves and exits, on all ranks together.
 
-A signal handler only records that its signal came. At the end of each step, and before each validation batch, the ranks
-exchange what they have recorded, so it does not matter which of them got the signal, or when.
+A signal handler only records that its signal came. After each step, and at each batch of a validation or a reference
+pass, the ranks exchange what they have recorded, so it does not matter which of them got the signal, or when.
 """
 
 import os
+import signal
 import sys
 from typing import Any
 
@@ -15,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from mm_datamodule.batching.lockstep import flag_device, rank_count
+from mm_datamodule.batching.lockstep import flag_device, rank_count, sum_over_ranks
 from mm_datamodule.loading.loader import Loader
 from mm_datamodule.trainer.lightning_internals import (
     Undo,
@@ -51,17 +52,16 @@ class PreemptionCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
-            self._agree_on_stopping()
-            if self._stopping:
-                stop_after_this_batch(trainer)
+        ends_a_step = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        if ends_a_step and self.agree_on_stopping():
+            stop_after_this_batch(trainer)
 
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """A validation may take longer than the scheduler waits, so it is abandoned."""
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         if isinstance(trainer.val_dataloaders, Loader):  # another loader may give the ranks unequal numbers of batches
-            self._agree_on_stopping()
+            self.agree_on_stopping()
         if self._stopping:
             raise SIGTERMException
 
@@ -72,6 +72,10 @@ class PreemptionCallback(Callback):
             save_and_requeue(trainer, self._agreed_requeue)
         elif preempted:
             _save(trainer)
+        # Lightning's status is 0, which tells a scheduler that the run has finished. A launcher kills all ranks when
+        # one fails, so only the first, which writes the files, may fail.
+        if isinstance(exception, SIGTERMException) and not self._agreed_requeue and trainer.is_global_zero:
+            exception.code = 128 + signal.SIGTERM
 
     def _on_sigterm(self, number: int, _frame: object) -> None:
         self._sigterm = number
@@ -79,7 +83,8 @@ class PreemptionCallback(Callback):
     def _on_requeue(self, number: int, _frame: object) -> None:
         self._requeue_signal = number
 
-    def _agree_on_stopping(self) -> None:
+    def agree_on_stopping(self) -> bool:
+        """Return whether any rank has had a signal. All ranks must call this together."""
         signals = [self._sigterm, self._requeue_signal]
         if rank_count() > 1:
             shared = torch.tensor(signals, dtype=torch.int32, device=flag_device(dist.get_backend_config()))
@@ -87,6 +92,16 @@ class PreemptionCallback(Callback):
             signals = shared.tolist()
         if any(signals) and not self._stopping:
             self._stopping, self._agreed_requeue = True, signals[1]
+        return self._stopping
+
+
+def is_preempted(trainer: Trainer) -> bool:
+    """Tell long work outside the steps to raise SIGTERMException. All ranks must call this together."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    ours = next((callback for callback in callbacks if isinstance(callback, PreemptionCallback)), None)
+    if ours is None or trainer.state.fn != "fit":  # there is nothing to save, and Lightning's own handler is in place
+        return bool(sum_over_ranks([trainer.received_sigterm])[0])
+    return ours.agree_on_stopping()
 
 
 def _exit_at_once(number: int, _frame: object) -> None:

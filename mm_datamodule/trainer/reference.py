@@ -1,13 +1,17 @@
 """The reference model's log-probabilities, computed once so that no second model is held while training.
 
-The reference is the model that the run began with, known by a digest of its weights. A dataset's values are looked for
-in memory, where a checkpoint puts them, and then in the cache. Failing that, the ranks share one pass over its pairs.
-If the weights have moved by then, the first ones are loaded again for that pass, and are checked by their digest.
+The reference is the model that the run began with, known by a digest of its weights. An answer is known by a digest of
+its tokens and decoded media, so a value never serves other content, wherever the row has moved.
+
+Before a split is used, the ranks share one pass that loads its pairs, and runs the model on those that neither the
+checkpoint nor the cache has. A pair that the pass did not see as it is now gets its values just before its step. If the
+weights have moved by then, the first ones are borrowed.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,55 +19,70 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
 from mm_datamodule.batching.batch_info import BatchInfo, SampleInfo
+from mm_datamodule.batching.lockstep import sum_over_ranks
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.loading.batch_log import BatchLog
 from mm_datamodule.loading.loader import SizedLoader
 from mm_datamodule.loading.planned_steps import PlannedSteps
+from mm_datamodule.migrations.reference import migrate_reference, values_by_row
 from mm_datamodule.model.sample_loss import sample_log_probs
 from mm_datamodule.run.each_row import each_row_once
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.ranks import gather
 from mm_datamodule.run.run import Run
 from mm_datamodule.run.settings import Split
-from mm_datamodule.storage.cache_file import CacheFile, UnwritableCacheError
+from mm_datamodule.storage.cache_file import CacheFile
 from mm_datamodule.storage.digests import digest
+from mm_datamodule.trainer.preemption import is_preempted
+from mm_datamodule.trainer.reference_table import LogProbTable, add_to_cache, read_table
 from mm_datamodule.trainer.strategies import through_strategy
 from mm_datamodule.types.text import counted
 
 log = logging.getLogger(__name__)
-Table: TypeAlias = dict[str, Tensor]  # "rows", in ascending order, and their "log_probs", [rows, 2]
+Borrow: TypeAlias = Callable[[], AbstractContextManager[None]]  # puts the first weights into the model for a block
+_Entries: TypeAlias = tuple[NDArray[np.int64], NDArray[np.float32]]  # keys and values
+_SHARE_EVERY = 64  # micro-batches
+_SAVE_EVERY_SECONDS = 60
 _MOST_WARNINGS = 10
+_NORMALISATION = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+
+
+class LostReferenceError(ConfigError):
+    """The weights that the run began with are needed, and are gone."""
 
 
 class Reference:
     def __init__(self) -> None:
         self.weights: str | None = None  # their digest
         self.is_loaded = True  # whether the module still has those weights
-        self._tables: dict[str, Table] = {}  # by a key of the data
-        self._keys: dict[tuple[Split, str], str] = {}  # by split and dataset, for the data that is open
-        self._warnings = 0
+        self._table = LogProbTable()
+        # The datasets that have had their pass, by "split/dataset", with a digest of each. That only saves time.
+        self._complete: dict[str, str] = {}
+        self._by_row: list[Any] = []  # migrated values, which have no keys
+        self._salt = self._warnings = 0
 
     def begin_with(self, weights: str) -> None:
         if weights != self.weights:
-            self.weights, self._tables = weights, {}
+            self.weights, self._table, self._complete = weights, LogProbTable(), {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": self.weights, "tables": dict(self._tables)}
+        keys, log_probs = torch.from_numpy(self._table.keys), torch.from_numpy(self._table.values)
+        return {"weights": self.weights, "keys": keys, "log_probs": log_probs, "complete": dict(self._complete)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = migrate_reference(state)
         self.weights, self.is_loaded = state["weights"], False
-        self._tables = {
-            key: {name: values.cpu() for name, values in table.items()} for key, table in state["tables"].items()
-        }
+        self._table = LogProbTable(state["keys"].cpu().numpy(), state["log_probs"].cpu().numpy())
+        self._complete, self._by_row = dict(state["complete"]), state.get("by_row", [])
 
-    def prepare(
-        self, module: LightningModule, run: Run, name: Split, reload: Callable[[], AbstractContextManager[None]]
-    ) -> None:
+    def prepare(self, module: LightningModule, run: Run, name: Split, borrow: Borrow) -> None:
         """Have the values of all of a split's pairs ready. All ranks must call this together."""
         split = run.split(name)
         assert isinstance(split, PlannedSplit)  # the settings refuse a stream of pairs
@@ -72,112 +91,150 @@ class Reference:
                 f"Dataset {augmented[0]!r} has an augment, and the reference is computed once, so it would see other "
                 'images than the model does. Take augment out, or use a loss with no reference: "simpo" or "orpo".'
             )
-        keys = _data_keys(split)
-        self._keys |= {(name, dataset): key for dataset, key in keys.items()}
-        if not (lacking := {dataset: key for dataset, key in keys.items() if key not in self._tables}):
+        self._salt = _normalisation_digest(split.configured.encoder.processor)
+        digests = {
+            one.name: digest(repr((split.digests[one.name], one.encoder.key, one.options))) for one in split.datasets
+        }
+        own = [dataset for dataset in digests if self._complete.get(f"{name}/{dataset}") != digests[dataset]]
+        if not (lacking := set().union(*gather(own))):
             return
-        trainer = module.trainer
-        # The content of a dataset with no key, such as a user's class, may differ in the next run.
-        cached = lacking.keys() & {one.name for one in split.datasets if one.source.key is not None}
-        files = {dataset: self._file(module, split, dataset, lacking[dataset]) for dataset in cached}
-        # Only one rank asks the cache, since nodes may have caches of their own and must agree on what to compute.
-        found = {dataset: _read(file) for dataset, file in files.items()} if trainer.is_global_zero else None
-        tables = dict.fromkeys(lacking) | gather(found)[0]
-        if missing := [dataset for dataset, table in tables.items() if table is None]:
-            with nullcontext() if self.is_loaded else reload():
-                tables |= _compute(module, run, each_row_once(split, missing))
-            for dataset in cached.intersection(missing) if trainer.is_global_zero else ():
-                _write(files[dataset], tables[dataset])
-        self._tables |= {lacking[dataset]: table for dataset, table in tables.items()}
+        rows = each_row_once(split, lacking)
+        try:
+            self._run_pass(module, run, rows, borrow)
+        except LostReferenceError:
+            if not self._take_values_by_row(module, run, rows):
+                raise
+        self._complete |= {f"{name}/{dataset}": digests[dataset] for dataset in lacking}
 
-    def of(self, split: Split, info: BatchInfo) -> tuple[Tensor, Tensor]:
-        """Return the values of a batch's pairs on the CPU, and whether each pair has any."""
-        found = [self._of_pair(split, sample) for sample in info.samples[::2]]
-        values = torch.tensor([one or [0.0, 0.0] for one in found], dtype=torch.float32, device="cpu").view(-1, 2)
-        return values, torch.tensor([one is not None for one in found], dtype=torch.bool, device="cpu")
-
-    def _of_pair(self, split: Split, sample: SampleInfo) -> list[float] | None:
-        table = self._tables[self._keys[split, sample.dataset]]
-        rows = table["rows"].numpy()
-        if (place := int(rows.searchsorted(sample.index))) < len(rows) and rows[place] == sample.index:
-            return table["log_probs"][place].tolist()
-        if self._warnings < _MOST_WARNINGS:
+    def prepare_batch(
+        self, module: LightningModule, name: Split, batch: Any, info: BatchInfo, borrow: Borrow, *, sharded: bool
+    ) -> bool:
+        """Compute any values that a batch lacks, and return whether there were any. Sharded ranks do so together."""
+        keys = self._keys(info.samples)
+        lacking = [sample for sample, found in zip(info.samples, self._table.has(keys), strict=True) if not found]
+        if not (sum_over_ranks([len(lacking)])[0] if sharded else lacking):
+            return False
+        for sample in lacking:
+            self._complete.pop(f"{name}/{sample.dataset}", None)  # so that a resume finds any others in one pass
+        if lacking and self._warnings < _MOST_WARNINGS:
             self._warnings += 1
             log.warning(
-                "%s, row %d has no loss, since it could not be loaded when the reference was computed. To take it into "
-                "a new run, first run `mm-datamodule index --clear`.",
-                sample.file,
-                sample.row,
+                "%s, row %d has changed since the reference was computed, or could not be loaded then. Its reference "
+                "is computed now. If that slows many steps, stop the run and resume it.",
+                lacking[0].file,
+                lacking[0].row,
             )
-        return None
+        with nullcontext() if self.is_loaded else borrow():
+            self._table = self._table.adding(keys, _log_probs(module, batch, info))
+        return True
 
-    def _file(self, module: Any, split: PlannedSplit, dataset: str, data_key: str) -> CacheFile:
-        model = module.model.config.to_json_string(), module.trainer.precision
-        path = split.settings.cache_dir / "reference" / f"{digest(repr((self.weights, model, data_key)), length=24)}.pt"
-        return CacheFile(path, f"the reference log-probabilities of {dataset!r}")
+    def of(self, info: BatchInfo) -> Tensor:
+        """Return the values of a batch's pairs, `[pairs, 2]`, on the CPU."""
+        keys = self._keys(info.samples)
+        if not self._table.has(keys).all():
+            raise ConfigError("A pair has no reference. Call super() in each on_*_start hook that you override.")
+        return torch.from_numpy(self._table.at(keys)).view(-1, 2)
 
+    def _keys(self, samples: Sequence[SampleInfo]) -> NDArray[np.int64]:
+        return np.array([sample.digest ^ self._salt for sample in samples], np.uint64).view(np.int64)
 
-def _data_keys(split: PlannedSplit) -> dict[str, str]:
-    """Cover each dataset's content, how it is encoded, and which of its rows are taken."""
-    keys = {}
-    for one, indexed, census in zip(split.datasets, split.table.indexed, split.table.censuses, strict=True):
-        content = one.source.key or (one.name, indexed.index.content_digest)  # an object in memory has no key
-        keys[one.name] = digest(repr((content, one.encoder.key, one.options, census.digest)), length=24)
-    return keys
-
-
-def _read(file: CacheFile) -> Table | None:
-    table: Table | None = torch.load(path, weights_only=True) if (path := file.find()) else None
-    return table
-
-
-def _write(file: CacheFile, table: Table) -> None:
-    if not table["log_probs"].isfinite().all():  # the loss will name the rows, and a mended run must not inherit them
-        return
-    try:
-        file.write(partial(torch.save, table))
-    except UnwritableCacheError:
-        log.warning("The cache cannot take %s, so only this run's checkpoints will hold them.", file.purpose)
-
-
-def _compute(module: Any, run: Run, split: PlannedSplit) -> dict[str, Table]:
-    """Run an evaluation pass, in which every rank has as many micro-batches, with the fillers that FSDP needs."""
-    trainer, batch_log = module.trainer, BatchLog(split)
-    loader, precision = SizedLoader(run, split, PlannedSteps(split), batch_log), trainer.precision_plugin
-    datasets: list[str] = []
-    rows: list[int] = []
-    values = []
-    title = "Computing the reference's log-probabilities"
-    rank_zero_info(f"{title}, in {counted(len(loader), 'micro-batch')} a rank.")
-    shown = trainer.is_global_zero and trainer.progress_bar_callback is not None
-    with _evaluating(module), torch.no_grad():
+    def _run_pass(self, module: Any, run: Run, split: PlannedSplit, borrow: Borrow) -> None:
+        """Find the values of all rows. What has been done is kept, in the cache too, however the pass ends."""
+        trainer, file = module.trainer, self._cache_file(module, split)
+        # Only one rank asks the cache, since nodes may have caches of their own.
+        cached = gather(read_table(file) if trainer.is_global_zero else None)[0]
+        known = self._table.adding(cached.keys, cached.values)
+        unshared: list[_Entries] = []
+        saved_at = time.monotonic()
         try:
-            for number, batch in enumerate(track(loader, title, console=Console(stderr=True), disable=not shown)):
-                info = batch_log.infos.pop(number)
-                batch = precision.convert_input(batch)
-                with precision.val_step_context():
-                    values.append(through_strategy(module, partial(sample_log_probs, module.model, info=info), batch))
-                datasets += (sample.dataset for sample in info.samples[::2])
-                rows += (sample.index for sample in info.samples[::2])
+            with closing(self._entries(module, run, split, known, borrow)) as entries:
+                for number, found in enumerate(entries, 1):
+                    unshared.append(found)
+                    if is_preempted(trainer):
+                        self._share(unshared)
+                        raise SIGTERMException
+                    if number % _SHARE_EVERY == 0:
+                        self._share(unshared)
+                        if trainer.is_global_zero and time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
+                            add_to_cache(file, self._table)
+                            saved_at = time.monotonic()
+            self._share(unshared)
         finally:
-            loader.close()
-    parts = gather((datasets, rows, torch.cat(values).view(-1, 2).cpu().numpy() if values else np.zeros((0, 2))))
-    return _by_dataset([one.name for one in split.datasets], parts)
+            if trainer.is_global_zero:
+                add_to_cache(file, _with_entries(self._table, unshared))
+
+    def _entries(
+        self, module: Any, run: Run, split: PlannedSplit, known: LogProbTable, borrow: Borrow
+    ) -> Generator[_Entries, None, None]:
+        """Yield each micro-batch's values. If any rank must run the model, all do, as FSDP needs."""
+        has_weights = self.is_loaded
+        with ExitStack() as stack:
+            for batch, info in stack.enter_context(_batches(module, run, split)):
+                keys = self._keys(info.samples)
+                if not sum_over_ranks([not known.has(keys).all()])[0]:
+                    yield keys, known.at(keys)
+                    continue
+                if not has_weights:
+                    stack.enter_context(borrow())
+                    has_weights = True
+                yield keys, _log_probs(module, batch, info)
+
+    def _share(self, entries: list[_Entries]) -> None:
+        """Move all ranks' entries into every rank's table."""
+        self._table = _with_entries(self._table, [entry for theirs in gather(entries) for entry in theirs])
+        entries.clear()
+
+    def _take_values_by_row(self, module: LightningModule, run: Run, split: PlannedSplit) -> bool:
+        """Give migrated values their keys, and return whether they fit. Only a resume that refuses changes may."""
+        if not self._by_row or split.settings.on_changed_data != "raise":
+            return False
+        with _batches(module, run, split) as batches:
+            own = [sample for _, info in batches for sample in info.samples]
+        samples = [sample for theirs in gather(own) for sample in theirs]
+        answers = [(sample.dataset, sample.index, sample.part) for sample in samples]
+        if (values := values_by_row(self._by_row, [one.name for one in split.datasets], answers)) is None:
+            return False
+        self._table = self._table.adding(self._keys(samples), np.array(values, np.float32))
+        return True
+
+    def _cache_file(self, module: Any, split: PlannedSplit) -> CacheFile:
+        model = self.weights, module.model.config.to_json_string(), module.trainer.precision, split.settings.dtype
+        path = split.settings.cache_dir / "reference" / f"{digest(repr(model), length=24)}.arrays"
+        return CacheFile(path, "the reference's log-probabilities")
 
 
-def _by_dataset(names: Sequence[str], parts: Sequence[tuple[list[str], list[int], Any]]) -> dict[str, Table]:
-    numbers = {name: number for number, name in enumerate(names)}
-    owners = np.array([numbers[name] for datasets, _, _ in parts for name in datasets])
-    rows = np.array([row for _, own, _ in parts for row in own], np.int64)
-    values = np.concatenate([own for _, _, own in parts], dtype=np.float32)
-    tables = {}
-    for name, number in numbers.items():
-        distinct, first = np.unique(rows[owners == number], return_index=True)  # tensor-parallel peers repeat rows
-        tables[name] = {
-            "rows": torch.from_numpy(distinct),
-            "log_probs": torch.from_numpy(values[owners == number][first]),
-        }
-    return tables
+def _normalisation_digest(processor: Any) -> int:
+    """A sample's digest is of its pixels before they are normalised, so these settings count beside it."""
+    parts = [getattr(processor, name, None) for name in ("image_processor", "video_processor")]
+    settings = [np.asarray(getattr(part, name, None)).tolist() for part in parts for name in _NORMALISATION]
+    return int(digest(repr(settings)), 16)
+
+
+def _with_entries(table: LogProbTable, entries: Sequence[_Entries]) -> LogProbTable:
+    if not entries:
+        return table
+    keys, values = zip(*entries, strict=True)
+    return table.adding(np.concatenate(keys), np.concatenate(values))
+
+
+@contextmanager
+def _batches(module: LightningModule, run: Run, split: PlannedSplit) -> Iterator[Iterator[tuple[Any, BatchInfo]]]:
+    """Open an evaluation pass, in which every rank has as many micro-batches, with the fillers that FSDP needs."""
+    trainer, batch_log = module.trainer, BatchLog(split)
+    loader = SizedLoader(run, split, PlannedSteps(split), batch_log)
+    title = "Finding the reference's log-probabilities"
+    rank_zero_info(f"{title}, in {counted(len(loader), 'micro-batch')} a rank.")
+    is_shown = trainer.is_global_zero and trainer.progress_bar_callback is not None
+    batches: Any = track(loader, title, console=Console(stderr=True), disable=not is_shown)
+    with closing(loader), closing(batches):
+        yield ((batch, batch_log.infos.pop(number)) for number, batch in enumerate(batches))
+
+
+def _log_probs(module: Any, batch: Any, info: BatchInfo) -> NDArray[np.float32]:
+    precision, forward = module.trainer.precision_plugin, partial(sample_log_probs, module.model, info=info)
+    batch = precision.convert_input(batch)
+    with _evaluating(module), torch.no_grad(), precision.val_step_context():
+        return through_strategy(module, forward, batch).cpu().numpy()
 
 
 @contextmanager

@@ -71,6 +71,13 @@ def test_an_oversized_sample_follows_overlong():
         list(PackingDataLoader(samples, 10, overlong="raise"))
 
 
+def test_cuts_stop_the_run_if_they_lose_many_labels_unless_they_were_asked_for():
+    with pytest.raises(DataError, match=r"20 samples.*18.2% of the labels"):
+        list(PackingDataLoader(numbered(*[12] * 30), 10))
+    assert len(list(PackingDataLoader(numbered(*[12] * 30), 10, overlong="truncate"))) == 30
+    assert len(list(PackingDataLoader(numbered(*[201] * 30), 200))) == 30
+
+
 def test_a_cut_inside_an_image_takes_the_image_out():
     [pack] = PackingDataLoader([with_image()], 3, media_token_ids={"image": 9})
     assert pack["input_ids"].tolist() == [[1, 2]]
@@ -94,10 +101,12 @@ def test_a_batchs_other_fields_pass_through_even_where_their_length_matches():
     assert "num_items_in_batch" not in pack
 
 
-def test_a_passed_through_field_that_changes_gets_a_warning():
-    batches = [PaddingCollator()(numbered(3, 2)) | {"ids": torch.tensor([n, n + 1])} for n in (0, 2)]
-    with pytest.warns(UserWarning, match="'ids' differs.*sample_fields"):
-        list(PackingDataLoader(batches, 10))
+def test_a_passed_through_tensor_that_changes_is_refused_and_a_note_gets_a_warning():
+    batch = PaddingCollator()(numbered(3, 2))
+    with pytest.raises(DataError, match=r"'ids' differs.*sample_fields"):
+        list(PackingDataLoader([batch | {"ids": torch.tensor([n, n + 1])} for n in (0, 2)], 10))
+    with pytest.warns(UserWarning, match="'file' differs"):
+        list(PackingDataLoader([batch | {"file": name} for name in "ab"], 10))
 
 
 def test_patches_join_flat_or_stacked():
