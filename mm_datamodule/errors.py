@@ -18,6 +18,10 @@ class DataError(UserError):
     """The data cannot be used as it is, and the run stops."""
 
 
+class AmbiguousRowError(DataError):
+    """A row can be read in several ways, and the dataset's options must say which. It is never skipped."""
+
+
 class BadSampleError(UserError):
     """One row is unusable. The message gives the cause alone: whoever knows the file and row adds them."""
 

@@ -29,7 +29,7 @@ def noticed_in(dataset: OpenDataset, counts: NoticeCounts, *, whole: bool = True
     """Return the notices that are shown. Unless `whole`, only some of the dataset's rows were counted."""
     found = []
     for notice, rows, first in sorted(counts, key=lambda entry: (entry[2], entry[0])):
-        if notice.kind not in ("corrected", "fact"):
+        if notice.kind != "fact":
             file, row = dataset.source.locate(first)
             found.append(Noticed(**notice._asdict(), rows=rows if whole else None, file=file, row=row))
     return tuple(found)

@@ -21,7 +21,6 @@ from mm_datamodule.planning.steps import SampleKey
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.types.conversation import EncodedRow, MediaKind
-from mm_datamodule.types.notices import WEIGHT_IN_THE_BATCH
 from mm_datamodule.types.sample import IGNORED, Sample
 
 
@@ -69,7 +68,8 @@ class Assembler:
             cost=_cost(samples, self.encoder.cost),
             skipped=(*skipped, *failed),
             starts=self._starts(samples, arguments.get("labels")),
-            weighted=self._labelled and (self._has_weights or any(map(_needs_batch_loss, loaded))),
+            # A stream has no index, so it learns of weights only here.
+            weighted=self._labelled and (self._has_weights or any(sample.weights for sample in samples)),
         )
         # These are the micro-batch's own divisors. A plan replaces them with those of the whole training step.
         labels = [sample.label_tokens for sample in info.samples]
@@ -120,11 +120,6 @@ class Assembler:
             if not is_masked:
                 return row.fields
         return self.encoder.rules.to_fields(entry.sample)
-
-
-def _needs_batch_loss(entry: LoadedSample) -> bool:
-    """Tell whether the row has loss weights. A stream has no index, so it learns that only here."""
-    return bool(entry.sample.weights) and WEIGHT_IN_THE_BATCH not in entry.row.notices
 
 
 def _cost(samples: Sequence[Sample], model: CostModel) -> float:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture.values import BOOLEANS
 from mm_datamodule.types.checks import is_number
+from mm_datamodule.types.class_label import ClassLabel
 
 Test = Literal["in", "not_in", "min", "max"]
 
@@ -66,4 +67,8 @@ def _same(value: Any, wanted: Any) -> bool:
         return str(value) == str(wanted)
     if isinstance(value, bool) and isinstance(wanted, str):
         return BOOLEANS.get(wanted.lower()) is value
+    if isinstance(value, ClassLabel) and isinstance(wanted, str | bool):
+        return _same(value.name, wanted) or str(int(value)) == wanted
+    if isinstance(value, str) and isinstance(wanted, bool):
+        return (BOOLEANS | {"1": True, "0": False}).get(value.strip().lower()) is wanted
     return (value is None or isinstance(value, str | Real)) and bool(value == wanted)

@@ -14,25 +14,14 @@ class Notice(NamedTuple):
 
     # For a warning, a sentence about one row, with the remedy. Otherwise a name, as `ignore` takes it.
     text: str
-    # "harmless" is unread too, but only bookkeeping such as an id. "corrected" marks a row that release 0.1.0 read
-    # differently, and is shown only to a run that goes on from a checkpoint of that release. A "fact" is never shown.
-    kind: Literal["warning", "unread", "harmless", "corrected", "fact"] = "warning"
-    place: str = ""  # what the name is, such as "column"; for a correction, the dataset option that takes the text
+    # "harmless" is unread too, but only bookkeeping such as an id. A "fact" is never shown.
+    kind: Literal["warning", "unread", "harmless", "fact"] = "warning"
+    place: str = ""  # what the name is, such as "column"
     ignore_as: str = ""  # such as "row.fps", where the name alone would also hide something that is read
-
-
-def corrected(name: str) -> Notice:
-    """Return the notice for a row that is read as in release 0.1.0 only if `ignore` has this name."""
-    return Notice(name, "corrected", "ignore")
 
 
 # Some of the row's labels have a loss weight other than 1.
 WEIGHTED = Notice("weighted", "fact")
-# A tokenised row's weight is in the batch too, where a user's own loss may apply it, so no step is stopped for it.
-WEIGHT_IN_THE_BATCH = Notice(
-    "its loss_weight is applied by FineTuner and batch_loss, and not by model(**batch).loss. If you use the first two, "
-    "set `columns: {loss_weight: loss_weight}`. If your code applies it from the batch, set `ignore: [loss_weight]`."
-)
 
 
 class NoticeCounts:

@@ -128,7 +128,7 @@ def test_ignored_weights_and_masks_reach_the_batch_and_are_not_applied(tmp_path,
 
 
 @pytest.mark.parametrize("batching", ["pack", "stream"])
-def test_a_loss_of_ones_own_may_apply_a_rows_weight_unless_columns_names_it(tmp_path, caplog, batching):
+def test_a_rows_weight_stops_a_loss_of_ones_own_unless_it_is_ignored(tmp_path, batching):
     def train(**options):
         weight = torch.zeros((), requires_grad=True)
         optimizer = torch.optim.SGD([weight], lr=1)
@@ -139,10 +139,9 @@ def test_a_loss_of_ones_own_may_apply_a_rows_weight_unless_columns_names_it(tmp_
             optimizer.zero_grad()
         return weight.item()
 
-    assert train() == -6
-    assert "`ignore: [loss_weight]`" in caplog.text
+    assert train(ignore=["loss_weight"]) == -6
     with pytest.raises(UserError, match="batch_loss"):
-        train(columns={"loss_weight": "loss_weight"})
+        train()
 
 
 def test_a_bare_tokenizer_that_names_an_image_token_takes_tokenised_rows(tmp_path, tiny_model):

@@ -3,9 +3,13 @@
 import io
 import json
 import os
+import re
 import tarfile
 import zipfile
 
+import yaml
+
+from mm_datamodule.mixture.filters import parse_filters
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.parsing.rows import RowParser
 from mm_datamodule.types.conversation import MediaItem
@@ -68,6 +72,12 @@ def said(role, content, **keys):
 def parse(row, **options):
     """The row as a dataset with these options reads it. Its media lie under /data."""
     return RowParser(DatasetSpec(name="data", path="/data/rows.jsonl", **options), "/data").parse(row)
+
+
+def remedy(error, option, number=0):
+    """A setting of this option that the error's message offers, as a registry would read it."""
+    setting = yaml.safe_load(re.findall(rf"`({option}: .*?)`", str(error.value))[number])
+    return {"filters": parse_filters(setting["filters"])} if option == "filters" else setting
 
 
 def listed(row, kind):

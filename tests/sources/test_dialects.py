@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mm_datamodule.errors import BadSampleError
+from mm_datamodule.errors import AmbiguousRowError, BadSampleError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.parsing.rows import RowParser
 from mm_datamodule.types.conversation import Conversation, EncodedRow, MediaItem
@@ -114,8 +114,7 @@ def test_a_tag_in_an_answer_stays_text(parsed):
         ({"messages": chat(answer=" ")["messages"] + chat()["messages"]}, "the answer in message 2 is empty"),
         ({"messages": []}, "'messages' is empty"),
         ({"riddle": "Q", "answer": "A", "image": "a.jpg"}, "an answer but no question"),
-        ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "has choices"),
-        ({"instruction": "Q", "context": "C", "response": "A"}, "has a context"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": 3}, "neither one of its choices nor the number of one"),
         ({"prompt": "Q", "completion": "A", "label": False}, "its label is false"),
         (chat(kto_tag=False), "its kto_tag is false"),
         ({"question": "Q", "answer": ["x", "y"]}, "the answer is a list of 2"),
@@ -331,6 +330,9 @@ WORDS = st.sampled_from(
         "image_path",
         *("answers", "problem", "thinking", "max_pixels", "offset", "duration", "image_1", "loss_weight", "text_list"),
         *("image_info", "timestamps", "chat_template_kwargs", "audio_filepath", "<|image|>", "<img>a.jpg</img>"),
+        *("question", "answer", "choices", "A", "B", "context", "label", "reasoning", "split", "train", "weight"),
+        *("contents", "parts", "request", "response", "tool_use", "tool_result", "toolResult", "functionCall"),
+        *("inlineData", "source", "reasoningContent", "toolSpec", "input_schema", "<tool_call>{}", "<tools>[]</tools>"),
         "<image>",
         "<sound-1>",
         "a.jpg",
@@ -354,11 +356,11 @@ MESSAGES = st.builds(
 
 @given(st.dictionaries(WORDS, VALUES, max_size=3), st.lists(MESSAGES, max_size=2))
 @example({"texts": {}}, [])
-def test_any_json_is_a_sound_conversation_or_a_bad_row(columns, messages):
+def test_any_json_is_a_sound_conversation_or_is_refused(columns, messages):
     parser = RowParser(DatasetSpec(name="data", path="/data/rows.jsonl"), "/data")
     try:
         row = parser.parse({"messages": messages} | columns)
-    except BadSampleError:
+    except (BadSampleError, AmbiguousRowError):
         return
     if isinstance(row, Conversation):
         assert row.messages

@@ -7,7 +7,7 @@ from tests.sources.rows import answers, chat, numbered, turns, write_jsonl
 
 
 def test_source_and_target_choose_among_columns(parsed):
-    row = chat("no", "no", en="Hello", de={"best": ["Hallo"]}, input="no", image="no.jpg", photo="a.jpg")
+    row = chat("no", "no", en="Hello", de={"best": ["Hallo"]}, image="no.jpg", photo="a.jpg")
     conversation = parsed(row, columns={"source": "en", "target": "de.best.0", "images": "photo"})
     assert turns(conversation) == [["user", ("image", "a.jpg"), "Hello"], ["assistant", "Hallo"]]
 

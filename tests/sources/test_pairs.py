@@ -6,7 +6,7 @@ import json
 import pytest
 
 from mm_datamodule import MultimodalDataModule, show_sample
-from mm_datamodule.errors import BadSampleError, ConfigError
+from mm_datamodule.errors import AmbiguousRowError, BadSampleError, ConfigError
 from tests.sources.rows import chat, listed, parse, said, turns, write_jsonl
 
 Q, GOOD, BAD = said("user", "Q"), said("assistant", "good"), said("assistant", "bad")
@@ -54,6 +54,7 @@ def typed(message):
         {"messages": [Q, GOOD], "rejected_response": [BAD], "rejected_messages": None},
         {"messages": [Q, GOOD], "rejected_messages": [Q, BAD]},
         {"query": "Q", "response": "good", "rejected_response": "bad"},
+        {"input": {"messages": [Q]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
     ],
 )
 def test_every_layout_gives_the_same_pair(row):
@@ -110,7 +111,8 @@ def test_two_captions_answer_their_image():
 def test_what_is_no_part_of_the_pair_is_listed_or_refused():
     row = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
     assert listed(sides(row | {"answer": "42", "margin": 0.5})[0], "unread") == {"answer", "margin"}
-    assert listed(sides({"prompt": "other", "chosen": [Q, GOOD], "rejected": [Q, BAD]})[0], "unread") == {"prompt"}
+    with pytest.raises(AmbiguousRowError, match="'prompt' is not read"):
+        sides({"prompt": "other", "chosen": [Q, GOOD], "rejected": [Q, BAD]})
     with pytest.raises(BadSampleError, match="'imgs' holds an image"):
         sides(row | {"imgs": ["a.png"]})
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.dialects import chat as chat_dialect
 from mm_datamodule.sources.parsing import rows
-from tests.sources.rows import chat, listed, parse, said, turns
+from tests.sources.rows import chat, listed, parse, remedy, said, turns
 
 A, B = ("image", "a.jpg"), ("image", "b.jpg")
 PUBLISHED = {
@@ -49,13 +49,36 @@ SPELLINGS = [(kind, spelling) for kind, spellings in PUBLISHED.items() for spell
 
 
 @pytest.mark.parametrize(("kind", "spelling"), SPELLINGS)
-def test_a_published_placeholder_takes_the_item_or_is_reported(kind, spelling):
+def test_a_published_placeholder_takes_the_item_or_makes_a_bad_row(kind, spelling):
     conversation = parse(chat(f"Look: {spelling}What is it?", **{kind: "a"}))
     assert turns(conversation)[0] == ["user", "Look: ", (kind, "a"), "What is it?"]
     assert not listed(conversation, "warning")
-    without = parse(chat(f"Look: {spelling}What is it?"))
-    assert turns(without)[0] == ["user", f"Look: {spelling}What is it?"]
-    assert any("looks like a media placeholder" in text for text in listed(without, "warning"))
+    row = chat(f"Look: {spelling}What is it?")
+    with pytest.raises(BadSampleError, match=f"the row lists no {kind}") as error:
+        parse(row)
+    assert turns(parse(row, **remedy(error, "ignore")))[0] == ["user", f"Look: {spelling}What is it?"]
+
+
+@pytest.mark.parametrize("question", ["Is <image> like <image> at all?", "{image}\nQ", "Q\n[image]", "<pic> Q"])
+def test_any_placeholder_with_no_item_makes_a_bad_row(question):
+    with pytest.raises(BadSampleError, match="the row lists no image"):
+        parse(chat(question))
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Why does this <img> break?",
+        "What is the <image> token for?",
+        "Explain `<|image_pad|>` and\n```\n![](a.png)\n```",
+        "Return a List<Image>",
+        "Run fetch <video_id> for me.",
+        "Is <audio>no support</audio> valid?",
+        'Why does f"{image}" fail?',
+    ],
+)
+def test_a_question_with_no_media_may_talk_about_placeholders(question):
+    assert turns(parse(chat(question)))[0] == ["user", question]
 
 
 @pytest.mark.parametrize(
@@ -105,10 +128,10 @@ def test_what_stays_text_is_reported_until_ignore_names_it(question, spelling):
 
 
 @pytest.mark.parametrize("question", ["What is ![](a.jpg)?", '<img src="a.jpg">What is it?'])
-def test_a_linked_image_is_reported_if_the_row_lists_none(question):
-    [warning] = listed(parse(chat(question)), "warning")
-    assert '`ignore: ["![]"]`' in warning
-    assert not parse(chat(question), ignore=("![]",)).notices + parse(chat(question, image="a.jpg")).notices
+def test_a_linked_image_makes_a_bad_row_if_the_row_lists_none(question):
+    with pytest.raises(BadSampleError, match="links to an image") as error:
+        parse(chat(question))
+    assert not parse(chat(question), **remedy(error, "ignore")).notices + parse(chat(question, image="a.jpg")).notices
 
 
 @pytest.mark.parametrize("question", ["x[img] < 3 > y", "![image](a.png)", "<div>an image</div>", "List<ImageView>"])

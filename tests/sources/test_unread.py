@@ -3,24 +3,18 @@
 import base64
 import io
 import json
-import re
 from pathlib import Path
 
 import pytest
-import yaml
 from PIL import Image
 
-from mm_datamodule.errors import BadSampleError
+from mm_datamodule.errors import AmbiguousRowError, BadSampleError
 from mm_datamodule.mixture.filters import parse_filters
-from tests.sources.rows import chat, listed, parse, said, tar_bytes, turns
+from tests.sources.rows import chat, listed, parse, remedy, said, tar_bytes, turns
 
 PNG = io.BytesIO()
 Image.new("RGB", (4, 4)).save(PNG, "PNG")
 PNG = PNG.getvalue()
-
-
-def remedy(error, option):
-    return yaml.safe_load(re.search(rf"`({option}: .*?)`", str(error.value))[1])
 
 
 def answered(**keys):
@@ -31,15 +25,15 @@ def answered(**keys):
     ("row", "unread"),
     [
         (chat(mood="calm", notes=None, tags=[]), {"mood"}),
-        (chat(text="Q A", history=[["q", "a"]], start=3), {"text", "history", "start"}),
+        (chat(text="Some other words", start=3), {"text", "start"}),
         (chat(video="a.mp4", fps=30, num_frames=900, duration=30), {"fps", "num_frames", "duration"}),
         (chat(image="a.jpg", objects={"ref": ["kite"]}), {"objects"}),
         (chat(remark="I think that the best of all of these is a.jpg"), {"remark"}),
         (chat(rejected=False, rejected_reason="none"), {"rejected", "rejected_reason"}),
-        ({"instruction": "Q", "prompt": "P", "output": "A", "answer": "B"}, {"prompt", "answer"}),
+        ({"instruction": "Q", "output": "A", "answer": "B"}, {"answer"}),
         ({"problem": "Q", "solution": "S", "answer": "1"}, {"answer"}),
-        ({"text": "T", "system": "S", "title": "x"}, {"system", "title"}),
-        ({"messages": [said("system", "S"), *chat()["messages"]], "system": "other"}, {"system"}),
+        ({"text": "T", "title": "The life of cats"}, {"title"}),
+        (chat(weight="72.5 kg"), {"weight"}),
         ({"texts": [{"user": "Q", "assistant": "A", "rating": 3}]}, {"rating"}),
         ({"input_ids": [1, 2], "topic": "x"}, {"topic"}),
         (answered(mood="calm", refusal=None), {"mood"}),
@@ -78,8 +72,8 @@ def test_ignoring_a_column_leaves_the_keys_that_make_up_messages_and_parts():
 
 
 def test_a_name_that_is_read_elsewhere_is_ignored_by_its_place():
-    row = answered(weight=0) | {"weight": "72.5 kg"}
-    with pytest.raises(BadSampleError) as error:
+    row = answered(weight=0) | {"weight": 72.5}
+    with pytest.raises(AmbiguousRowError) as error:
         parse(row)
     assert not parse(row, **remedy(error, "ignore")).messages[1].loss
 

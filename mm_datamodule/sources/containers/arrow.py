@@ -20,6 +20,7 @@ from mm_datamodule.sources.containers.arrow_batches import (
     write_table_of_batches,
 )
 from mm_datamodule.sources.containers.base import Container, check_row_size
+from mm_datamodule.sources.containers.class_labels import classes_in_metadata, with_class_names
 from mm_datamodule.sources.containers.data_file import CHUNK_BYTES, DataFile
 from mm_datamodule.sources.fields.values import parse_json
 from mm_datamodule.types.budgets import Limits
@@ -112,14 +113,17 @@ def row_of(single: Any, limits: Limits) -> dict[str, Any]:
     """Return the only row of an Arrow batch or table, with the Python values that it would have in JSON."""
     if single.get_total_buffer_size() > limits.max_row_bytes:  # a cheap bound on the size
         check_row_size(single.nbytes, limits)
-    row = {}
-    for name, column in zip(single.schema.names, single.columns, strict=True):
+    row, schema = {}, single.schema
+    for name, column in zip(schema.names, single.columns, strict=True):
         try:
             value = column.to_pylist()[0]
         except UnicodeDecodeError:
             raise BadSampleError(f"the column {name!r} is not UTF-8 text.") from None
         restore = _restorer(column.type) if isinstance(value, str | list | dict) else None
         row[name] = restore(value, limits) if restore else value
+    features = (schema.metadata or {}).get(b"huggingface")
+    if features and (classes := classes_in_metadata(features)):
+        row = with_class_names(row, classes)
     return row
 
 

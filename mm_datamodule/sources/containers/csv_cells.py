@@ -4,29 +4,23 @@ A cell has no type. Questions and answers must stay as they were typed, be that 
 columns, a cell becomes the list, number or boolean that the same row would hold in JSON.
 """
 
-import ast
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from mm_datamodule.errors import BadSampleError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.dialects import COLUMNS
-from mm_datamodule.sources.fields.values import parse_json
+from mm_datamodule.sources.fields.meanings import NAMED_ONLY, meaning_of
+from mm_datamodule.sources.fields.values import structure_in
 from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN
 from mm_datamodule.sources.parsing.columns import kept_columns
-from mm_datamodule.types.budgets import Limits
+from mm_datamodule.types.conversation import MEDIA_KINDS
 
-_TEXT_COLUMNS = frozenset(
-    {"instruction", "prompt", "question", "query", "problem", "input", "context", "system", "system_prompt"}
-    | {"output", "response", "completion", "answer", "solution", "chosen", "rejected", "rejected_response"}
-    | {"source", "target", "caption", "text", "reasoning_content", "chosen_response"}
-)
-_KNOWN_COLUMNS = frozenset({*_TEXT_COLUMNS, *COLUMNS, *KIND_OF_COLUMN, "file_name", "input_ids"})
+_TEXT_MEANINGS = {"system", "instruction", "passage", "question", "input", "option", "reasoning", "answer", "caption"}
+_KNOWN_COLUMNS = frozenset({*COLUMNS, *KIND_OF_COLUMN, "text", "input", "file_name", "input_ids"})
+_KNOWN_COLUMNS |= {"system", "system_prompt", "context", "history", "choices", "chosen", "rejected"}
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
-# numpy prints no commas, and Python would join ['a' 'b'] into one string. This finds the gaps outside strings.
-_VALUE_AND_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}\d])(\s+(?=['"{\[\d-]))?""", re.DOTALL)
 
 
 class Columns:
@@ -37,14 +31,14 @@ class Columns:
         # In `meta.score`, the column is either that or `meta`.
         self._spellings = {_plain(name): name for column in written for name in (column.partition(".")[0], column)}
         kept = [name for column in kept_columns(spec) for name in (column.partition(".")[0], column)]
-        self._others = {
-            _plain(name): name for name in (*spec.ignore, *kept) if name in spec.ignore or not self.is_known(name)
-        }
+        self._others = {_plain(name): name for name in kept if not self.is_known(name)}
+        self._others |= {_plain(name): name for name in spec.ignore}
         # A kept column that we read too, such as "Question", needs both spellings.
         self._copied = {name: self.name(name) for name in kept if self.name(name) != name}
-        renamed = {theirs for ours, theirs in spec.columns.items() if ours in _TEXT_COLUMNS}
-        self._text = (_TEXT_COLUMNS - set(self._spellings.values())) | renamed
-        self._text |= _TEXT_COLUMNS & {test.column for test in spec.filters}
+        # A renamed column holds text if its new name says so.
+        self._is_text = {column.partition(".")[0]: False for column in spec.columns.values()}
+        self._is_text |= {theirs: True for ours, theirs in spec.columns.items() if _holds_text(ours)}
+        self._is_text |= {test.column.partition(".")[0]: False for test in spec.filters if "." in test.column}
         self._sides = {spec.columns.get(side, side) for side in ("chosen", "rejected")}
         self._compared = {test.column for test in spec.filters if test.test in ("min", "max")}
         self._limits = spec.limits
@@ -70,14 +64,14 @@ class Columns:
     def _value(self, name: str, cell: str) -> Any:
         if not (text := cell.strip()):
             return None
-        if name in self._text:
+        if self._is_text.get(name, _holds_text(name)):
             # TRL's prompts and completions are lists of messages.
             if name in self._sides and text[0] == "{":  # LLaMA-Factory's are single messages
-                return message if _is_message(message := _structure(text, self._limits)) else cell
-            messages = _structure(text, self._limits) if text[0] == "[" else None
+                return message if _is_message(message := structure_in(text, self._limits)) else cell
+            messages = structure_in(text, self._limits) if text[0] == "[" else None
             return messages if messages and all(map(_is_message, messages)) else cell
         if text[0] in "[{":
-            return cell if (structure := _structure(text, self._limits)) is None else structure
+            return cell if (structure := structure_in(text, self._limits)) is None else structure
         if text.lower() in ("true", "false"):
             return text.lower() == "true"
         if name not in KIND_OF_COLUMN and (found := _NUMBER.fullmatch(text)):
@@ -95,11 +89,8 @@ def _is_message(entry: Any) -> bool:
     return isinstance(entry, dict) and (entry.keys() >= {"role", "content"} or entry.keys() >= {"from", "value"})
 
 
-def _structure(text: str, limits: Limits) -> Any:
-    """Parse a list or an object that is written as JSON, or as Python or numpy print it. Other text gives None."""
-    with suppress(BadSampleError):
-        return parse_json(text.encode(), limits)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        value = ast.literal_eval(_VALUE_AND_GAP.sub(lambda found: found[1] + ("," if found[2] else ""), text))
-        return value if isinstance(value, list | dict) else None
-    return None
+@lru_cache(maxsize=1024)
+def _holds_text(name: str) -> bool:
+    if meaning_of(name) == "side":
+        return not any(word in name for word in ("message", "conversation", *MEDIA_KINDS))
+    return name in (*NAMED_ONLY, "text") or (meaning_of(name) in _TEXT_MEANINGS and name != "answers")

@@ -6,53 +6,82 @@ from types import NoneType
 from typing import Any, cast
 
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.sources.dialects.apis import as_chat_messages, is_reply, reply_in
 from mm_datamodule.sources.dialects.message_keys import TEXT_EXTRAS, read_message_keys, read_tool_calls
 from mm_datamodule.sources.dialects.parts import Reasoning, read_part
 from mm_datamodule.sources.dialects.turns import Dialect, Part, ReadOptions, Turn
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
 from mm_datamodule.sources.fields.unread import check_keys
-from mm_datamodule.sources.fields.values import as_records, as_text, describe, first_key, is_missing
-from mm_datamodule.sources.fields.vocabulary import CHAT_COLUMNS
-from mm_datamodule.types.budgets import Limits
+from mm_datamodule.sources.fields.values import as_records, as_text, describe, first_key
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_TAG
 from mm_datamodule.types.conversation import Role
 
+_ITEM_KEYS = ("type", "output", "arguments")  # these make up a call or a result that stands among the messages
+_USUAL_PARTS = ("text", *KIND_OF_TAG)
 _NEEDS_NO_CONTENT = frozenset({*TEXT_EXTRAS, "loss", "weight"})
 
 
 def _read(row: TrackedRow, options: ReadOptions) -> list[Turn]:
-    columns = [column for column in CHAT_COLUMNS if column in options.named_columns] if options.named_columns else ()
-    return read_messages(row.take(columns or CHAT_COLUMNS) or [], row, options)
+    turns = read_messages(row.take_meaning("messages") or [], row, options)
+    if turns and turns[-1].role != "assistant" and (column := _reply_column(row)):
+        reply = row.take((column,))
+        messages = reply_in(reply) if isinstance(reply, Mapping | list) else {"role": "assistant", "content": reply}
+        turns += read_messages(messages, row, options)
+    return turns
+
+
+def _reply_column(row: TrackedRow) -> str | None:
+    """Return the column in which a log has the answer to its messages."""
+    replies = [column for column in ("choices", "candidates") if is_reply(row.get(column))]
+    return first_key(row, (*replies, "response", "output", "completion"))
 
 
 def read_messages(messages: Any, row: TrackedRow, options: ReadOptions) -> list[Turn]:
     turns: list[Turn] = []
-    turn: Turn | None
-    for number, message in enumerate(as_records(messages, options.limits, "the conversation"), 1):
+    for number, stored in enumerate(as_records(messages, options.limits, "the conversation"), 1):
         if row.ignore:
-            message = row.without_ignored(message, "message", options.role_keys + options.content_keys)
-        elif len(message) == 2 and (turn := _usual_turn(message, options)):
+            stored = row.without_ignored(stored, "message", options.role_keys + options.content_keys + _ITEM_KEYS)
+        if len(stored) == 2 and not (turns and turns[-1].extras) and (turn := _usual_turn(stored, row, options)):
             turns.append(turn)
-            continue
-        role_key, content_key = first_key(message, options.role_keys), first_key(message, options.content_keys)
-        if role_key is None and "human" in message and "assistant" in message:
-            turns += _exchange(message, row)
-            continue
-        role, content = _role(message, role_key, number, options), content_key and message[content_key]
-        if role == "function_call":
-            turn = Turn("assistant", [], extras={"tool_calls": read_tool_calls(content, options.limits)})
-        elif type(content) is str:
-            turn = Turn(cast(Role, role), [content])
+        elif "human" in stored and "assistant" in stored and not first_key(stored, options.role_keys):
+            turns += _exchange(stored, row)
         else:
-            turn = _turn_of_parts(cast(Role, role), content, number, row, options)
-        if content is None:
-            _check_needs_no_content(message, number, options)
-        if len(message) > 2 or content is None:
-            read_message_keys(turn, message, (role_key or "", content_key or ""), row, options)
-        if role == "function_call" and turns and _is_trained_alike(turns[-1], turn):
-            _join_call(turns[-1], turn)
-        else:
-            turns.append(turn)
+            for message in as_chat_messages(stored, options):
+                _append(turns, _turn(message, number, row, options))
+    if turns and turns[0].role != "assistant":
+        row.has_messages = True
     return turns
+
+
+def _turn(message: Mapping[str, Any], number: int, row: TrackedRow, options: ReadOptions) -> Turn:
+    role_key, content_key = first_key(message, options.role_keys), first_key(message, options.content_keys)
+    role, content = _role(message, role_key, number, options), content_key and message[content_key]
+    if role == "function_call":
+        turn = Turn("assistant", [], extras={"tool_calls": read_tool_calls(content, options.limits)})
+    elif type(content) is str:
+        turn = Turn(cast(Role, role), [content])
+    else:
+        turn = _turn_of_parts(cast(Role, role), content, number, row, options)
+    if content is None:
+        _check_needs_no_content(message, number, options)
+    if len(message) > 2 or content is None:
+        read_message_keys(turn, message, (role_key or "", content_key or ""), row, options)
+    return turn
+
+
+def _append(turns: list[Turn], turn: Turn) -> None:
+    """Some layouts give reasoning and each call a message of its own, where a template wants one turn."""
+    last = turns[-1] if turns and turn.role == "assistant" and _is_trained_alike(turns[-1], turn) else None
+    is_call = not turn.parts and "tool_calls" in turn.extras
+    if last is None or not (is_call or ("reasoning_content" in last.extras and last.is_empty())):
+        turns.append(turn)
+        return
+    for key, separator in (("tool_calls", []), ("reasoning_content", "\n")):
+        if key in last.extras and key in turn.extras:
+            turn.extras[key] = last.extras[key] + separator + turn.extras[key]
+    last.parts += turn.parts
+    last.extras |= turn.extras
+    last.media |= turn.media
 
 
 def _exchange(entry: Mapping[str, Any], row: TrackedRow) -> list[Turn]:
@@ -64,25 +93,22 @@ def _exchange(entry: Mapping[str, Any], row: TrackedRow) -> list[Turn]:
     ]
 
 
-def _join_call(answer: Turn, call: Turn) -> None:
-    """ms-swift gives each call a message of its own, where a template wants one turn."""
-    answer.extras.setdefault("tool_calls", []).extend(call.extras["tool_calls"])
-    if reasoning := call.extras.get("reasoning_content"):
-        earlier = answer.extras.get("reasoning_content")
-        answer.extras["reasoning_content"] = f"{earlier}\n{reasoning}" if earlier else reasoning
-
-
 def _is_trained_alike(one: Turn, other: Turn) -> bool:
     return (one.role, one.loss, one.weight) == (other.role, other.loss, other.weight)
 
 
-def _usual_turn(message: Mapping[str, Any], options: ReadOptions) -> Turn | None:
-    """Quickly read a message that has only a role, spelt in lower case, and a text."""
-    (role_key, name), (content_key, text) = message.items()
-    if type(name) is type(text) is str and role_key in options.role_keys and content_key in options.content_keys:
-        role = options.roles.get(name, "function_call")
-        if role != "function_call" and text and not text.isspace():
-            return Turn(cast(Role, role), [text])
+def _usual_turn(message: Mapping[str, Any], row: TrackedRow, options: ReadOptions) -> Turn | None:
+    """Quickly read a message that has only a role, spelt in lower case, and a text or the usual parts."""
+    (role_key, name), (content_key, content) = message.items()
+    if type(name) is not str or role_key not in options.role_keys or content_key not in options.content_keys:
+        return None
+    role: Any = options.roles.get(name, "function_call")
+    if role == "function_call" or not content:
+        return None
+    if type(content) is str:
+        return None if content.isspace() else Turn(role, [content])
+    if type(content) is list and all(type(part) is dict and part.get("type") in _USUAL_PARTS for part in content):
+        return Turn(role, cast(list[Part], [read_part(part, role, row, options) for part in content]))
     return None
 
 
@@ -129,11 +155,4 @@ def _turn_of_parts(role: Role, content: Any, number: int, row: TrackedRow, optio
     )
 
 
-def read_tools(value: Any, limits: Limits) -> tuple[Mapping[str, Any], ...]:
-    if is_missing(value):
-        return ()
-    tools = as_records(value, limits, "the list of tools")
-    return tuple(tool if "function" in tool else {"type": "function", "function": tool} for tool in tools)
-
-
-CHAT = Dialect(key_columns=CHAT_COLUMNS, read=_read)
+CHAT = Dialect(meanings=("messages",), read=_read)

@@ -1,6 +1,6 @@
 """Interleaved documents: text and media in reading order, trained on with no chat template."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mm_datamodule.errors import BadSampleError
@@ -18,9 +18,8 @@ def is_list_of_texts(value: Any) -> bool:
     )
 
 
-def read_parallel_lists(row: TrackedRow, options: ReadOptions) -> list[Turn]:
+def read_parallel_lists(texts: Sequence[Any], row: TrackedRow) -> list[Turn]:
     """Read OBELICS's layout, where each place has a text in `texts` or an item in a list of the same length."""
-    texts = row.take(("texts",)) or []
     columns = [column for column in KIND_OF_COLUMN if not is_missing(row.get(column))]
     for column in columns:
         if not isinstance(row[column], list | tuple) or len(row[column]) != len(texts):

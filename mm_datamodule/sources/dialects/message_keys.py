@@ -25,6 +25,7 @@ from mm_datamodule.types.notices import Notice
 
 TEXT_EXTRAS = ("reasoning_content", "name", "tool_call_id")
 _CALL_KEYS = ("tool_calls", "function_call")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")  # these take any number
 _LABEL_KEYS = ("label", "labels")  # Axolotl's. Only true and false count, since a number may be a class or a rating.
 _TRAIN_KEYS = ("train", "training", "trainable", "do_train", "train_on", "train_on_turn", "compute_loss", *_LABEL_KEYS)
@@ -117,7 +118,7 @@ def read_tool_calls(value: Any, limits: Limits) -> list[dict[str, Any]]:
         function = call.get("function") or call
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise BadSampleError(f"a tool call has no name: it is {describe(call)}.")
-        arguments = from_json_text(first_of(function, ("arguments", "parameters")) or {}, limits, "a tool's arguments")
+        arguments = from_json_text(first_of(function, _ARGUMENT_KEYS) or {}, limits, "a tool's arguments")
         if not isinstance(arguments, Mapping):
             raise BadSampleError(f"the arguments of {function['name']} are {describe(arguments)}, not an object.")
         identity = {} if call.get("id") is None else {"id": str(call["id"])}

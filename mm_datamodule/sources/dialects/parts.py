@@ -48,7 +48,7 @@ def _text(entry: Mapping[str, Any], keys: tuple[str, ...], role: Role, row: Trac
     key = first_key(entry, keys) or "text"
     if len(entry) > 2 or "type" not in entry or key not in entry:
         entry = row.without_ignored(entry, "text", (key, *_NEEDED))
-        read = ["type", "index", key, *(check_part_loss(entry, row) if role == "assistant" else ())]
+        read = ["type", "index", "signature", key, *(check_part_loss(entry, row) if role == "assistant" else ())]
         check_keys(entry, [other for other in entry if other not in read], "text", row)
     return as_text(entry.get(key), "a text part")
 

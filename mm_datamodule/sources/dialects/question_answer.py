@@ -1,12 +1,13 @@
 """Rows that hold questions and answers in columns: The Cauldron, Alpaca and its like, and captions."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.dialects.chat import read_messages
 from mm_datamodule.sources.dialects.documents import is_list_of_texts, read_parallel_lists
+from mm_datamodule.sources.dialects.message_keys import read_tool_calls
 from mm_datamodule.sources.dialects.turns import Dialect, ReadOptions, Turn
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
 from mm_datamodule.sources.fields.unread import check_keys
@@ -18,13 +19,12 @@ from mm_datamodule.sources.fields.values import (
     first_of,
     from_json_text,
     is_missing,
+    is_within,
+    texts_in,
 )
 from mm_datamodule.sources.fields.vocabulary import TAG
 from mm_datamodule.types.conversation import Role
 
-_QUESTIONS = ("instruction", "prompt", "question", "query")
-_ANSWERS = ("output", "response", "completion", "answer")
-ANSWER_COLUMNS = (*_ANSWERS, "solution", "answers", "target", "reasoning_content")
 _VOTE_KEYS = ("answer", "text")
 
 
@@ -37,23 +37,32 @@ def read_column(role: Role, value: Any, row: TrackedRow, options: ReadOptions) -
         if isinstance(value[0], Mapping):
             return read_messages(value, row, options)
         if len(value) > 1:
-            name = next((name for name in row if row[name] is value and name not in options.named_columns), "NAME")
+            name = next((name for name in row if row[name] is value and name not in row.named), "NAME")
             ours = "source" if role == "user" else "target"
             raise BadSampleError(
                 f"{what} is a list of {len(value)}. Choose one, as in `columns: {{{ours}: {name}.0}}`."
             )
         value = value[0]
-    return [Turn(role, [as_text(value, what)])]
+    return [Turn(role, [as_text(value, what) if role == "user" else answer_text(value)])]
 
 
 def _exchange(question: Any, answer: Any, row: TrackedRow, options: ReadOptions) -> list[Turn]:
     return read_column("user", question, row, options) + read_column("assistant", answer, row, options)
 
 
-def _pick(row: TrackedRow, columns: Sequence[str], options: ReadOptions) -> str | None:
-    """Return the column to read, of several that mean the same."""
-    named = [column for column in columns if column in options.named_columns] if options.named_columns else ()
-    return first_key(row, named or columns)
+def answer_column(row: TrackedRow) -> str | None:
+    column = row.column("answer")
+    # Beside a problem, `answer` is only the result that its solution ends with.
+    if "problem" in row and column == "answer" and "solution" in row.meanings["answer"]:
+        return first_key(row, ("solution", column))
+    return (row.column("choice") or row.column("label")) if column is None and row.has_choices else column
+
+
+def answer_text(value: Any) -> str:
+    """Return an answer that is no message as text."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return str(value).lower() if isinstance(value, bool) else as_text(value, "the answer")
 
 
 def _commonest(answers: Any, column: str) -> Any:
@@ -79,57 +88,52 @@ def _commonest(answers: Any, column: str) -> Any:
     return counts.most_common(1)[0][0]
 
 
-def _history(row: TrackedRow, options: ReadOptions) -> list[Any]:
-    history = from_json_text(row.take(("history",)) or [], options.limits, "the history")
+def _history(row: TrackedRow, options: ReadOptions) -> list[Turn]:
+    history = from_json_text(row.take_meaning("history") or [], options.limits, "the history")
     if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise BadSampleError(f"the history is {describe(history)}, not a list of [question, answer] pairs.")
-    return history
+    return [turn for question, answer in history for turn in _exchange(question, answer, row, options)]
 
 
-def _read_question_answer(row: TrackedRow, options: ReadOptions) -> list[Turn]:
-    """A row's own "source" only says where it came from, so that and "target" are read only if `columns` names them."""
-    named = options.named_columns
-    history = _history(row, options) if "history" in row else []
-    asked = "source" if "source" in named else _pick(row, (*_QUESTIONS, "problem"), options)
-    question = row.take((asked or "",))
-    if (asked != "source" or "input" in named) and (addition := row.take(("input",))) is not None:
+def _question_column(row: TrackedRow) -> str | None:
+    """An instruction is the question, unless another column holds one. `add_columns` then puts it in front."""
+    question, instruction = row.column("question"), row.column("instruction")
+    if row.named and (row.is_named("question") or row.is_named("instruction")):
+        return question if row.is_named("question") else instruction
+    if question is None or instruction is None:
+        return question or instruction
+    # A prompt that repeats the instruction may be the whole sample in some template, with the answer in it.
+    is_repeat = not isinstance(row[instruction], str) or is_within(row[instruction], texts_in(row[question]))
+    return instruction if is_repeat else question
+
+
+def read_question_answer(row: TrackedRow, options: ReadOptions) -> list[Turn]:
+    turns = _history(row, options) if "history" in row.meanings else []
+    question = row.take((_question_column(row) or "",))
+    if ("source" not in row.named or "input" in row.named) and (addition := row.take_meaning("input")) is not None:
         addition = as_text(addition, "the input")
         question = addition if question is None else f"{as_text(question, 'the question')}\n{addition}"
-    if question is None and asked == "source":
+    if question is None and "source" in row.named:
         raise BadSampleError("the question, which `columns` names as source, is empty.")
-    if question is None and "target" not in named and row.keys().isdisjoint(_QUESTIONS):
+    if question is not None or "question" in row.meanings or "instruction" in row.meanings:
+        turns += read_column("user", question, row, options)
+    elif "target" in row.named:
+        turns.append(Turn("user", []))
+    else:
         raise BadSampleError(f"the row has an answer but no question among {list(row)[:20]}. Name it with `columns`.")
-    if not named and ("choices" in row or "options" in row or "context" in row):
-        _check_nothing_is_left_out(row)
-    # Beside a problem, `answer` is only the result that its solution ends with.
-    columns = (*_ANSWERS[:-1], "solution", "answer") if asked == "problem" else (*_ANSWERS, "solution")
-    answered = "target" if "target" in named else _pick(row, (*columns, "answers"), options) or ""
-    exchanges = [*history, (question, _commonest(row.take((answered,)), answered))]
-    turns = [turn for question, answer in exchanges for turn in _exchange(question, answer, row, options)]
-    if turns and turns[-1].role == "assistant" and (reasoning := row.take(("reasoning_content",))) is not None:
-        turns[-1].extras.setdefault("reasoning_content", as_text(reasoning, "the reasoning"))
+    answered = answer_column(row) or ""
+    turns += read_column("assistant", _commonest(row.take((answered,)), answered), row, options)
+    if "tool_calls" in row.meanings and "tool_calls" not in turns[-1].extras and row.column("tool_calls"):
+        turns[-1].extras["tool_calls"] = read_tool_calls(row.take_meaning("tool_calls"), options.limits)
     return turns
 
 
-def _check_nothing_is_left_out(row: TrackedRow) -> None:
-    confirm = "confirm the columns to read, as in `columns: {source: question, target: answer}`"
-    if column := first_key(row, ("choices", "options")):
-        raise BadSampleError(
-            f"the row has choices, which would be left out. Write them into the question, set `ignore: [{column}]`, "
-            f"or {confirm}."
-        )
-    if first_key(row, ("context",)):
-        raise BadSampleError(
-            "the row has a context, which would be left out. Add it to the question with `columns: {input: context}`, "
-            f"set `ignore: [context]`, or {confirm}."
-        )
-
-
 def _read_texts(row: TrackedRow, options: ReadOptions) -> list[Turn]:
-    if row["texts"] and is_list_of_texts(row["texts"]):
-        return read_parallel_lists(row, options)
-    turns = []
-    for pair in as_records(row.take(("texts",)) or [], options.limits, "texts"):
+    texts = row.take_meaning("texts") or []
+    if texts and is_list_of_texts(texts):
+        return read_parallel_lists(texts, row)
+    turns, row.has_messages = [], True
+    for pair in as_records(texts, options.limits, "texts"):
         if "user" not in pair and "assistant" not in pair:
             raise BadSampleError(f"an entry of texts has no 'user' and 'assistant', only {list(pair)}.")
         turns += _exchange(pair.get("user"), pair.get("assistant"), row, options)
@@ -140,7 +144,7 @@ def _read_texts(row: TrackedRow, options: ReadOptions) -> list[Turn]:
 
 def _read_caption(row: TrackedRow, options: ReadOptions) -> list[Turn]:
     """The media are the question, with the dataset's prefix and suffix as its words."""
-    return _exchange(None, row.take(("caption",)), row, options)
+    return [Turn("user", []), *read_column("assistant", row.take_meaning("caption"), row, options)]
 
 
 def read_text_as_caption(row: TrackedRow, options: ReadOptions) -> list[Turn]:
@@ -149,15 +153,9 @@ def read_text_as_caption(row: TrackedRow, options: ReadOptions) -> list[Turn]:
             f"the text has the tag {tag[0]}, but media cannot be placed within plain text. Give the row messages, or "
             "set `columns: {caption: text}` to keep the tag as text."
         )
-    return _exchange(None, row.take(("text",)), row, options)
+    return [Turn("user", []), *read_column("assistant", row.take(("text",)), row, options)]
 
 
-SOURCE_TARGET = Dialect(key_columns=("source", "target"), read=_read_question_answer)
-CAULDRON = Dialect(key_columns=("texts",), read=_read_texts)
-QUESTION_ANSWER = Dialect(
-    key_columns=_QUESTIONS + _ANSWERS,
-    other_columns=("input", "history", "solution", "answers", "reasoning_content"),
-    read=_read_question_answer,
-)
-PROBLEM = Dialect(key_columns=("problem",), read=_read_question_answer)
-CAPTION = Dialect(key_columns=("caption",), read=_read_caption)
+CAULDRON = Dialect(meanings=("texts",), read=_read_texts)
+QUESTION_ANSWER = Dialect(meanings=("instruction", "question", "answer"), read=read_question_answer)
+CAPTION = Dialect(meanings=("caption",), read=_read_caption)

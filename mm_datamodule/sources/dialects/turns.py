@@ -62,6 +62,10 @@ class Turn:
                 return False
         return "tool_calls" not in self.extras
 
+    def is_blank_text(self) -> bool:
+        """Whether the turn has a text, and no words in it. A caption's question has no text at all."""
+        return bool(texts := self.texts()) and not "".join(texts).strip()
+
     def message(self) -> Message:
         """Return the finished message. All slots must have been filled."""
         parts: list[Any] = []
@@ -87,12 +91,10 @@ class ReadOptions:
     roles: Mapping[str, str]  # a lower-case spelling -> a Role, or "function_call"
     role_keys: tuple[str, ...]  # where a message may hold its role
     content_keys: tuple[str, ...]
-    named_columns: frozenset[str]  # our names for the columns that the dataset's `columns` names
     limits: Limits
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    key_columns: tuple[str, ...]  # a row with a value in one of these is of this dialect
-    other_columns: tuple[str, ...] = ()  # also read, if the row has them
+    meanings: tuple[str, ...]  # a row with a value in a column of one of these meanings is of this dialect
     read: Callable[[TrackedRow, ReadOptions], list[Turn]]

@@ -29,12 +29,12 @@ class FoundMedia(NamedTuple):
 
 
 def may_hold_media(value: Any) -> bool:
-    """Quickly tell apart numbers and short words, which most unread columns hold."""
-    return (
-        ("." in value or len(value) >= _SHORTEST_BASE64 or ":" in value)
-        if type(value) is str
-        else type(value) not in (int, float, bool)
-    )
+    """Quickly tell apart numbers, short words and prose, which most unread columns hold."""
+    if type(value) is not str:
+        return type(value) not in (int, float, bool)
+    if len(value) < _SHORTEST_BASE64:
+        return "." in value or ":" in value
+    return not value[0].isalnum() or value.count(" ", 0, 200) <= _MOST_SPACES_IN_A_NAME
 
 
 def media_in(value: Any, depth: int = 0) -> Iterator[FoundMedia]:

@@ -4,36 +4,18 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from mm_datamodule.errors import BadSampleError
-from mm_datamodule.sources.fields.values import is_missing
+from mm_datamodule.sources.fields.meanings import by_meaning, meaning_of
+from mm_datamodule.sources.fields.values import first_key, is_missing
 from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN
 from mm_datamodule.types.conversation import MediaKind
-from mm_datamodule.types.notices import Notice, corrected
+from mm_datamodule.types.notices import Notice
 from mm_datamodule.types.text import yaml_list
 
-# In `ignore`, this name keeps the rows bad that release 0.1.0 could not read, so that a run of it keeps its plan.
-REFUSED_BEFORE = "rows_refused_by_0.1.0"
 # These names are read in one place and may be unread in another, so a remedy spells out the place, as in "row.fps".
 _READ_IN_SOME_PLACES = frozenset(
     {"weight", "loss", "name", "reasoning_content", "tool_calls", "fps", "start", "end", "video_start", "video_end"}
 )
-_COLUMNS_THAT_ARE_READ = frozenset(
-    {
-        *KIND_OF_COLUMN,
-        "text",
-        "caption",
-        "system",
-        "tools",
-        "input",
-        "output",
-        "answer",
-        "question",
-        "response",
-        "value",
-        "label",
-        "labels",
-    }
-)
+_COLUMNS_THAT_ARE_READ = frozenset({*KIND_OF_COLUMN, "text", "value", "labels"})
 
 
 class TrackedRow(dict[str, Any]):
@@ -43,11 +25,14 @@ class TrackedRow(dict[str, Any]):
     "frames", "audio"), or "nested" for an object within a part. `ignore` takes "fps" for all scopes, or "video.fps".
     """
 
-    __slots__ = ("ignore", "keyed_tags", "notices", "read", "refusal")
+    __slots__ = ("has_messages", "ignore", "keyed_tags", "meanings", "named", "notices", "read", "refusal")
 
-    def __init__(self, columns: Mapping[str, Any], ignore: frozenset[str]) -> None:
-        super().__init__(columns)
+    def __init__(self, columns: Mapping[str, Any], ignore: frozenset[str], named: frozenset[str]) -> None:
+        dict.__init__(self, columns)
         self.ignore = ignore
+        self.named = named  # our names for the columns that the dataset's `columns` names
+        self.meanings = by_meaning(tuple(columns), named)
+        self.has_messages = False  # whether its turns came ready, or are assembled from columns
         self.read: set[str] = set()  # the columns that were used
         self.notices: list[Notice] = []
         self.refusal: str | None = None
@@ -62,6 +47,20 @@ class TrackedRow(dict[str, Any]):
                 return value
         return None
 
+    def column(self, meaning: str) -> str | None:
+        """Return the first column of this meaning that has a value."""
+        return first_key(self, self.meanings[meaning]) if meaning in self.meanings else None
+
+    def take_meaning(self, meaning: str) -> Any:
+        return self.take(self.meanings.get(meaning, ()))
+
+    def is_named(self, meaning: str) -> bool:
+        return not self.named.isdisjoint(self.meanings.get(meaning, ()))
+
+    @property
+    def has_choices(self) -> bool:
+        return bool(self.column("choices") or self.column("option"))
+
     def without_ignored(self, keys: Mapping[str, Any], scope: str, needed: Collection[str] = ()) -> Mapping[str, Any]:
         """Drop what `ignore` names. A `needed` key, such as a part's type, is safe from a column of the same name."""
         if not self.ignore:
@@ -74,16 +73,6 @@ class TrackedRow(dict[str, Any]):
 
     def note_unread(self, name: str, scope: str, *, harmless: bool = False) -> None:
         self.notices.append(_unread(name, scope, harmless))
-
-    def note_corrected(self, name: str, scope: str = "row") -> None:
-        """Note that a name was applied which release 0.1.0 passed over."""
-        self.notices.append(corrected(_ignore_as(name, scope)))
-
-    def note_refused_before(self) -> None:
-        """Note that release 0.1.0 could not read this row."""
-        if REFUSED_BEFORE in self.ignore:
-            raise BadSampleError(f"release 0.1.0 could not read it, and `ignore` has {REFUSED_BEFORE}.")
-        self.notices.append(corrected(REFUSED_BEFORE))
 
     def refuse(self, cause: str, scope: str, *names: str) -> None:
         """Make the row bad because of names that cannot be applied. The first such cause is the one reported."""
@@ -99,5 +88,7 @@ def _unread(name: str, scope: str, harmless: bool) -> Notice:
 
 
 def _ignore_as(name: str, scope: str) -> str:
-    is_shared = name in _READ_IN_SOME_PLACES or (scope != "row" and name in _COLUMNS_THAT_ARE_READ)
+    is_shared = name in _READ_IN_SOME_PLACES or (
+        scope != "row" and (name in _COLUMNS_THAT_ARE_READ or meaning_of(name))
+    )
     return f"{scope}.{name}" if is_shared else name

@@ -1,40 +1,22 @@
 """Columns that say how a row is to be trained on: weights, ratings, and the two sides of a preference pair."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Literal
 
-from mm_datamodule.errors import BadSampleError
 from mm_datamodule.mixture.values import as_loss_weight
+from mm_datamodule.sources.fields.meanings import meaning_of
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
-from mm_datamodule.sources.fields.values import as_flag, describe, is_missing, is_nan
+from mm_datamodule.sources.fields.values import as_flag, describe, in_yaml, is_missing, is_nan
 from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN
-from mm_datamodule.types.notices import Notice
+from mm_datamodule.types.class_label import class_name
 
-WEIGHT_COLUMNS = ("loss_weight", "loss_scale", "sample_weight", "weight")
-RATING_COLUMNS = ("label", "kto_tag")
-_SUBJECT = r"(?:response|answer|completion|output|message|conversation|text|image|video|audio)s?"
-_SIDE = "(?:chosen|rejected|dispreferred|non_preferred)"
-_PREFERENCE = re.compile(
-    rf"{_SIDE}(?:_{_SUBJECT})?|{_SUBJECT}_{_SIDE}|negative_(?:response|answer|messages)", re.IGNORECASE
-)
 _OF_A_SIDE = re.compile(r"(?:chosen|rejected)_(?:tools|objects|system)")
-_BARE_WEIGHT = Notice(
-    "its column 'weight' multiplies its loss. If that is meant, set `columns: {loss_weight: weight}`, and otherwise "
-    "`ignore: [row.weight]`."
-)
+_BAD_RATINGS = ("bad", "undesirable", "rejected", "incorrect")
 
 
-def read_training_columns(row: TrackedRow, *, takes_pairs: bool) -> float:
-    """Return the row's loss weight. Unless it `takes_pairs`, refuse a row that ranks answers."""
-    weights, answers = _among(tuple(row))
-    if answers and not takes_pairs:
-        _refuse_preferences(row, answers)
-    return read_weight(row, weights) if weights else 1.0
-
-
-def read_weight(row: TrackedRow, columns: Sequence[str]) -> float:
+def read_weight(row: TrackedRow, columns: Iterable[str]) -> float:
     """Return the product of the weights in these columns."""
     product = 1.0
     for column in columns:
@@ -45,8 +27,7 @@ def read_weight(row: TrackedRow, columns: Sequence[str]) -> float:
             row.refuse(
                 f"its {column} is {describe(value)}, and a weight must be a number of at least 0.", "row", column
             )
-        elif weight != 1:
-            row.notices += [_BARE_WEIGHT] * (column == "weight" and weight > 0)
+        else:
             product *= weight
     return product
 
@@ -63,36 +44,36 @@ def side_columns(row: TrackedRow, side: Literal["chosen", "rejected"]) -> dict[s
 @lru_cache(maxsize=1024)
 def _of_side(columns: tuple[str, ...], side: str) -> list[tuple[str, str]]:
     found = []
-    for column in sorted([*_among(columns)[1], *filter(_OF_A_SIDE.fullmatch, map(str, columns))], key=len):
-        words = column.lower().split("_")
-        if ("chosen" in words) == (side == "chosen"):
-            usual = [word for word in words if word in KIND_OF_COLUMN or word in ("tools", "objects", "system")]
+    for column in sorted(
+        (one for one in columns if meaning_of(one) == "side" or _OF_A_SIDE.fullmatch(str(one))), key=len
+    ):
+        name = column.lower()
+        if ("chosen" in name or name.startswith("preferred")) == (side == "chosen"):
+            usual = [word for word in name.split("_") if word in (*KIND_OF_COLUMN, "tools", "objects", "system")]
             found.append((column, usual[0] if usual else "answer"))
     return found
 
 
-@lru_cache(maxsize=1024)
-def _among(columns: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """Return the columns whose names say that they hold a weight, and those that say that they hold a ranked answer."""
-    weights = [one for one in columns if one in WEIGHT_COLUMNS]
-    return weights, [one for one in columns if _PREFERENCE.fullmatch(str(one))]
-
-
-def _refuse_preferences(row: TrackedRow, candidates: list[str]) -> None:
+def refuse_preferences(row: TrackedRow) -> None:
     # A boolean under such a name is a reviewer's verdict, and no answer.
-    unread = [column for column in candidates if column not in row.read and not isinstance(row[column], int)]
+    unread = [column for column in row.meanings["side"] if column not in row.read and not isinstance(row[column], int)]
     if columns := [column for column in unread if not is_missing(row[column])]:
         row.read.update(columns)
         cause = f"it has {' and '.join(columns)}, as preference data does."
         row.refuse(f'{cause} To learn from pairs, set objective="preference".', "row", *columns)
 
 
-def check_ratings(row: TrackedRow, columns: Iterable[str]) -> None:
-    for column in columns:
-        if row.get(column) is False:
-            raise BadSampleError(
-                f"its {column} is false, which in preference data marks an answer to avoid. Choose the rows to "
-                f"train on, as in `filters: {{{column}: true}}`."
-            )
-        if row.get(column) is True:
+def check_ratings(row: TrackedRow, answer: str, filtered: Collection[str]) -> None:
+    """Refuse an answer that is rated as one to avoid. A label may also be the answer, or its number among choices."""
+    labels = () if row.has_choices or as_flag(answer) is not None else row.meanings.get("label", ())
+    for column in (*labels, *row.meanings.get("rating", ())):
+        rating = class_name(row.get(column))
+        if as_flag(rating):
             row.read.add(column)
+        elif column not in filtered and (as_flag(rating) is False or str(rating).lower() in _BAD_RATINGS):
+            wanted = f"{{not_in: [{in_yaml(rating)}]}}" if as_flag(rating) is None else "true"
+            cause = (
+                f"its {column} is {str(rating).lower()}, which in preference data marks an answer to avoid. Choose "
+                f"the rows to train on, as in `filters: {{{in_yaml(column)}: {wanted}}}`."
+            )
+            row.refuse(cause, "row", column)

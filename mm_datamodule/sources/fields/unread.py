@@ -8,8 +8,8 @@ from typing import Any
 
 from mm_datamodule.sources.fields.media_values import FoundMedia, may_hold_media, media_in
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
-from mm_datamodule.sources.fields.values import is_missing
-from mm_datamodule.sources.fields.vocabulary import KIND_OF_EXTENSION, LIKELY_MEDIA_COLUMNS, SOURCE_KEYS, WEBDATASET_KEY
+from mm_datamodule.sources.fields.values import in_yaml, is_missing
+from mm_datamodule.sources.fields.vocabulary import SOURCE_KEYS, WEBDATASET_KEY
 from mm_datamodule.types.conversation import MediaItem, MediaKind
 from mm_datamodule.types.notices import Notice
 
@@ -17,8 +17,15 @@ _ID_WORDS = frozenset({"id", "ids", "idx", "index", "uid", "uuid", "guid", "key"
 _ORIGIN_WORDS = frozenset({"source", "origin", "original", "orig", "meta", "metadata", "dataset", "exif", "title"})
 _LOCATION_WORDS = frozenset({"url", "urls", "uri", "link", "path", "filepath", "file", "filename", "name", "src"})
 _LOCATION_WORDS |= {"fn", "fname", "imgname", "imagename", "imgpath", "imagepath"}
-_MEDIA_WORDS = frozenset({"image", "img", "photo", "video", "audio", "wav"})
-_QUALIFIERS = _MEDIA_WORDS | {"coco", "flickr", "300k", "download", "thumbnail", "local", "full", "relative"}
+_KIND_OF_WORD: dict[str, MediaKind] = {
+    "image": "image",
+    "img": "image",
+    "photo": "image",
+    "video": "video",
+    "audio": "audio",
+    "wav": "audio",
+}
+_QUALIFIERS = _KIND_OF_WORD.keys() | {"coco", "flickr", "300k", "download", "thumbnail", "local", "full", "relative"}
 _DECORATIONS = frozenset({"avatar", "favicon"})  # of the page that a text was taken from
 _BOOKKEEPING = frozenset(
     {"source", "data_source", "dataset", "dataset_name", "origin", "url", "license", "licence", "split", "subset"}
@@ -35,6 +42,24 @@ _BOOKKEEPING = frozenset(
         "__index_level_0__",
     }
 )
+# Names that begin or end with these words describe a row, even where they hold prose. OCR describes its image.
+_FIRST_WORDS = frozenset({"meta", "metadata", "origin", "ocr", "exif"})
+_LAST_WORDS = _ID_WORDS | _LOCATION_WORDS | _FIRST_WORDS | _BOOKKEEPING | {"title", "author", "speaker", "model"}
+_LAST_WORDS |= {"type", "category", "categories", "subcategory", "subject", "topic", "domain", "field", "subfield"}
+_LAST_WORDS |= {
+    "tag",
+    "keyword",
+    "score",
+    "dump",
+    "class",
+    "classes",
+    "skill",
+    "level",
+    "difficulty",
+    "genre",
+    "accent",
+    "time",
+}
 _ONE = {"image": "an image", "video": "a video", "audio": "audio"}
 _WORD = re.compile(r"[A-Z]?[a-z\d]+|[A-Z\d]+")
 
@@ -55,17 +80,15 @@ def check_keys(keys: Mapping[str, Any], names: Iterable[str], scope: str, row: T
             )
 
 
-def check_columns(row: TrackedRow, items: Iterable[MediaItem], never_lost: Container[str]) -> None:
-    """Deal with a row's unread columns. `items` are the media that were read."""
+def check_columns(row: TrackedRow, items: Iterable[MediaItem], never_lost: Container[str]) -> list[str]:
+    """Deal with a row's unread columns, and return those that are listed. `items` are the media that were read."""
+    listed = []
     lost: dict[str, MediaKind] = {}
     media: list[MediaItem] = []
     for column, value in row.items():
         if column in row.read or is_missing(value):
             continue
         name = str(column)
-        harmless = _is_harmless(name)
-        if harmless and not _MEDIA_WORDS.isdisjoint(_words(name)):  # with no item, a video_id may be all that names it
-            harmless = bool(media := media or list(items))
         if may_hold_media(value) and (found := list(media_in(value))):
             media = media or list(items)
             others = list(_not_among(found, media))
@@ -74,14 +97,48 @@ def check_columns(row: TrackedRow, items: Iterable[MediaItem], never_lost: Conta
             if others and not (name in never_lost or _is_copy(value, row) or _is_provenance(name, others, media)):
                 lost[name] = others[0].kind
                 continue
-        row.note_unread(name, "row", harmless=harmless or (type(value) is str and _is_copy(value, row)))
+        row.note_unread(name, "row", harmless=_is_harmless(name) or (type(value) is str and _is_copy(value, row)))
+        listed.append(column)
     if lost:
         row.refuse(_lost_media(lost, row, media), "row", *lost)
+    return listed
+
+
+def refuse_ids_of_absent_media(row: TrackedRow, columns: Iterable[str], items: Iterable[MediaItem]) -> None:
+    """Refuse a question that has no media, but an `image_id` or the like."""
+    for column in columns:
+        if kind := _kind_named_by(str(column)):
+            if any(items):
+                return
+            cause = (
+                f"it has {column} but no {kind}, so its question has nothing to go by. If that is the file's path, set "
+                f"`columns: {{{kind}: {in_yaml(column)}}}`. If not, make the path from it with a `transform`."
+            )
+            row.refuse(cause, "row", column)
+
+
+@lru_cache(maxsize=1024)
+def _kind_named_by(name: str) -> MediaKind | None:
+    words = _words(name)
+    others = words - _QUALIFIERS
+    if not others or not others <= _ID_WORDS | _LOCATION_WORDS:
+        return None
+    return next((kind for word, kind in _KIND_OF_WORD.items() if word in words), None)
+
+
+def describes_the_row(name: str) -> bool:
+    """Whether a name says that its column is about the row, as `question_type` does, and no part of it."""
+    words = [word.lower() for word in _WORD.findall(str(name))] or [""]
+    last = words[-1]
+    return _is_harmless(str(name)) or words[0] in _FIRST_WORDS or bool({last, last.removesuffix("s")} & _LAST_WORDS)
 
 
 def _is_copy(value: Any, row: TrackedRow) -> bool:
     """Whether a column that was read has the same text."""
-    return type(value) is str and value in [row[name] for name in row.read if type(row.get(name)) is str]
+    for name in row.read if type(value) is str else ():
+        if type(other := row.get(name)) is str and other == value:
+            return True
+    return False
 
 
 def list_scalar_columns(row: TrackedRow) -> None:
@@ -96,12 +153,6 @@ def unread_beside_rows(name: str, *, harmless: bool) -> Notice:
     """Return the notice for a key that a JSON file has beside its list of rows."""
     harmless = harmless or _is_harmless(name) or name in ("version", "info", "licenses")
     return Notice(name, "harmless" if harmless else "unread", "file's key", f"file.{name}")
-
-
-def was_taken_for_lost(column: str, value: Any) -> bool:
-    """Whether release 0.1.0 also took this column for lost media."""
-    name = value.get("path") if isinstance(value, Mapping) else value
-    return column in LIKELY_MEDIA_COLUMNS and str(name).rpartition(".")[2].lower() in KIND_OF_EXTENSION
 
 
 def _lost_media(lost: Mapping[str, MediaKind], row: TrackedRow, media: Sequence[MediaItem]) -> str:
@@ -157,7 +208,7 @@ def _tells_origin(name: str, *, same_kind: bool) -> bool:
     words = _words(name)
     if words & {"source", "original", "orig"} and words & {"image", "img", "images"} and not words & _LOCATION_WORDS:
         return False  # in editing data, `source_image` is an input
-    if not words <= _ID_WORDS | _ORIGIN_WORDS | _LOCATION_WORDS | _QUALIFIERS:
+    if "metadata" not in words and not words <= _ID_WORDS | _ORIGIN_WORDS | _LOCATION_WORDS | _QUALIFIERS:
         return False
     return bool(words & (_ID_WORDS | _ORIGIN_WORDS)) or (same_kind and bool(words & _LOCATION_WORDS))
 

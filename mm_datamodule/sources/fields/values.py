@@ -1,20 +1,28 @@
 """Reading a row's values, whatever types they were saved with."""
 
+import ast
 import re
 import reprlib
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import orjson
 
 from mm_datamodule.errors import BadSampleError
+from mm_datamodule.sources.fields.vocabulary import TAG
 from mm_datamodule.types.budgets import Limits
 from mm_datamodule.types.checks import is_number
+from mm_datamodule.types.class_label import class_name
+from mm_datamodule.types.text import yaml_list
 
 # Python's json module and pandas write these for a missing value, though JSON has no such words.
 _STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', re.DOTALL)
-_WEIGHT_KEY = re.compile(rb'"(?:loss_weight|loss_scale|sample_weight|weight)"\s*:\s*\Z')
+_WEIGHT_KEY = re.compile(rb'"(?:loss_weight|loss_scale|sample_weight|example_weight|weight)"\s*:\s*\Z')
+# numpy prints no commas, and Python would join ['a' 'b'] into one string. This finds the gaps outside strings.
+_VALUE_AND_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}\d])(\s+(?=['"{\[\d-]))?""", re.DOTALL)
+_MARKS = ("role", "from", "type")
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -66,8 +74,48 @@ def as_text(value: Any, what: str) -> str:
     if is_missing(value):
         return ""
     if is_number(value):
-        return str(value)
+        return str(class_name(value))
     raise BadSampleError(f"{what} is {describe(value)}, not text.")
+
+
+def texts_in(value: Any, *, numbers: bool = False) -> list[str]:
+    """Return the texts that are not blank within a value, at any depth. Keys, roles and types do not count."""
+    if isinstance(value, str):
+        return [] if is_missing(value) else [value]
+    if type(value) in (int, float) and not numbers:
+        return []
+    if isinstance(value, list | tuple | Mapping):
+        entries = [value[key] for key in value if key not in _MARKS] if isinstance(value, Mapping) else value
+        return [text for entry in entries for text in texts_in(entry, numbers=numbers)]
+    return [str(value)] if numbers and is_number(value) and not is_missing(value) else []
+
+
+def is_within(text: str, others: Sequence[str]) -> bool:
+    """Return whether one of the others holds this text, however either is spaced and wherever it has media tags."""
+    return (
+        text in others or any(text in other for other in others) or any(_bare(text) in _bare(other) for other in others)
+    )
+
+
+def _bare(text: str) -> str:
+    return "".join(TAG.sub("", text).split())
+
+
+def in_yaml(text: str) -> str:
+    """Write a name so that it can be pasted into a registry."""
+    return yaml_list([text])[1:-1]
+
+
+def structure_in(text: str, limits: Limits) -> Any:
+    """Parse a list or an object that is written as JSON, or as Python or numpy print it. Other text gives None."""
+    if not (text := text.strip()).startswith(("[", "{")):
+        return None
+    with suppress(BadSampleError):
+        return parse_json(text.encode(errors="surrogatepass"), limits)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        value = ast.literal_eval(_VALUE_AND_GAP.sub(lambda found: found[1] + ("," if found[2] else ""), text))
+        return value if isinstance(value, list | dict) else None
+    return None
 
 
 def from_json_text(value: Any, limits: Limits, what: str) -> Any:

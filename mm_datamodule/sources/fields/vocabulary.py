@@ -12,7 +12,7 @@ ROLES = {
     for role, spellings in {
         "system": "system developer",
         "user": "user human",
-        "assistant": "assistant gpt chatgpt model bot",
+        "assistant": "assistant gpt chatgpt model bot chatbot ai",
         "tool": "tool observation tool_response function function_response ipython",
         "function_call": "function_call tool_call",
     }.items()

@@ -19,17 +19,6 @@ from mm_datamodule.types.text import counted
 _KEYS = ("ref", "bbox", "bbox_type", "image_id")
 
 
-def may_have_object_tags(conversation: Conversation) -> bool:
-    """Quickly tell apart the usual conversation, which has no bracket."""
-    for message in conversation.messages:
-        for part in message.parts:
-            if type(part) is str and "<" in part:
-                return True
-        if message.extras:
-            return True
-    return False
-
-
 def with_objects(conversation: Conversation, column: Any) -> Conversation:
     """Attach a row's `objects` to its conversation. If the text has no tag, the column is left unread."""
     texts = [text for message in conversation.messages for text in message.texts() if "<" in text]

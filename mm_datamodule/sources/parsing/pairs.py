@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.dialects import read_turns
 from mm_datamodule.sources.dialects.chat import read_messages
-from mm_datamodule.sources.dialects.question_answer import ANSWER_COLUMNS, SOURCE_TARGET, read_column
+from mm_datamodule.sources.dialects.question_answer import read_column, read_question_answer
 from mm_datamodule.sources.dialects.turns import ReadOptions, Turn
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
 from mm_datamodule.sources.fields.training_columns import side_columns
 from mm_datamodule.sources.fields.values import is_missing
 from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN, MEDIA_COLUMNS, numbered_column
 
+_ANSWERS = ("answer", "choice", "label", "tool_calls", "caption")
 _SFT = 'To train on single answers, set objective="sft".'
 UNPAIRED = f'it has no chosen and rejected answer, which objective="preference" needs. {_SFT}'
 
@@ -108,16 +109,17 @@ def _after_the_prompt(
         prompt = prompt[:answered]
     if not prompt and not has_media:
         return *_split_texts(chosen, rejected), 1
-    prompt = prompt or [Turn("user", [])]  # as with captions, the media are the question
+    prompt = prompt or [Turn("user", [""] if "question" in row.meanings else [])]  # as with captions, the media ask
     return prompt + chosen, prompt + rejected, len(prompt)
 
 
 def _read_prompt(row: TrackedRow, options: ReadOptions) -> list[Turn]:
     """Read the row's usual columns. A reference answer among them is no part of the pair, and stays unread."""
-    references = {column: row.pop(column) for column in (*ANSWER_COLUMNS, "text", "caption") if column in row}
+    answers = [column for meaning in _ANSWERS for column in row.meanings.get(meaning, ())]
+    references = {column: row.pop(column) for column in (*answers, "text") if column in row}
     turns = read_turns(row, options, has_media=False)
     if turns is None and not is_missing(row.get("input")):
-        turns = SOURCE_TARGET.read(row, options)
+        turns = read_question_answer(row, options)
     row.update(references)
     return [turn for turn in turns or () if not turn.is_empty() or turn.media]
 
@@ -180,11 +182,12 @@ def _trained_after(prompt: int, turns: list[Turn], side: str) -> list[Turn]:
 
 
 def _row_of_side(row: TrackedRow, columns: Mapping[str, str]) -> TrackedRow:
-    side = TrackedRow(row, row.ignore)
-    side.read, side.notices = set(row.read), row.notices
+    values = dict(row)
     for name, column in columns.items():
         if name != "answer":
             for replaced in MEDIA_COLUMNS[KIND_OF_COLUMN[name]] if name in KIND_OF_COLUMN else ():
-                side.pop(replaced, None)
-            side[name] = row[column]
+                values.pop(replaced, None)
+            values[name] = row[column]
+    side = TrackedRow(values, row.ignore, row.named)
+    side.read, side.notices, side.has_messages = set(row.read), row.notices, row.has_messages
     return side

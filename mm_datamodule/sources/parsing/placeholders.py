@@ -1,11 +1,13 @@
 """Other models' media placeholders, as rows spell them when they were written for those models.
 
 A question may hold `<|vision_start|><|image_pad|><|vision_end|>`, `<|image_1|>` or `<img>a.jpg</img>`. Each becomes a
-slot or an item where the row has media for it. Any that stays text is reported.
+slot or an item where the row has media for it. In a row with no such media it makes the row bad, unless the
+question only talks about it. Any other that stays text is reported.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from mm_datamodule.sources.dialects.turns import ReadOptions, Slot, Turn, kinds_in_parts, split_text
 from mm_datamodule.sources.fields.media_values import media_in
@@ -51,10 +53,8 @@ _AMBIGUOUS = re.compile(r"<img>|\[[A-Za-z][a-z]+\]|<[A-Z][a-z]+>")
 _TYPE_ARGUMENT = re.compile(r"(?<=[A-Za-z])<[A-Z][a-z]+>")  # as in List<Image>
 # Markdown's image, and HTML's where a question begins with it.
 _LINKED_IMAGE = re.compile(r"!\[[^\[\]\n]{0,200}\]\([^()\s]|\A<img\s+src=")
-_LINK_STAYS_TEXT = Notice(
-    "a question links to an image in Markdown or HTML, but the row lists none, so the model sees only the link. List "
-    'the file under `images`, or if it is meant as text, set `ignore: ["![]"]`.'
-)
+_CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]*+`", re.DOTALL)
+_TALK_ABOUT_A_TAG = re.compile(r"""["']|\s(?:html\s)?(?:tag|element|token|placeholder|component)s?\b""", re.IGNORECASE)
 # No model's placeholder, but what a person or a prompt template may write for one. It counts only beside media.
 _NOUN = "pic|picture|photo|\u56fe\u7247|\u56fe\u50cf"
 _NUMBERED = r"s?(?:[_ -]?(?:\d{1,6}|here|placeholder|token))?"
@@ -123,30 +123,43 @@ def mark_slots(turns: Sequence[Turn], listed: Mapping[MediaKind, Sequence[MediaI
         turn.parts = [piece for part in turn.parts for piece in split_text(part, _PLACEHOLDER, slot)]
 
 
-def report_leftovers(turns: Sequence[Turn], row: TrackedRow) -> None:
+def check_leftovers(turns: Sequence[Turn], row: TrackedRow, *, as_text: bool) -> None:
+    """Deal with the placeholders that are still text. `as_text` says that the dataset wants them so."""
     questions = [turn for turn in turns if turn.role == "user"]
-    is_linked = any(_LINKED_IMAGE.search(text) for turn in questions for text in turn.texts())
-    has_media = not all(isinstance(part, str) for turn in turns for part in turn.parts)
-    if is_linked and "![]" not in row.ignore and not has_media:
-        row.notices.append(_LINK_STAYS_TEXT)
-    for match in _matches(questions, MADE_UP_PLACEHOLDER) if has_media else ():
+    kinds = {part.kind for turn in turns for part in turn.parts if not isinstance(part, str)}
+    prose = [] if as_text else [Turn("user", [_CODE.sub("", text)]) for turn in questions for text in turn.texts()]
+    if not kinds and "![]" not in row.ignore and any(_matches(prose, _LINKED_IMAGE)):
+        cause = "a question links to an image in Markdown or HTML, but the row lists none. List it under `images`."
+        row.refuse(cause, "row", "![]")
+    for match in chain(_matches(prose), _matches(prose, MADE_UP_PLACEHOLDER)):
+        kind, spelling = _kind(match[0]) or "image", _spelling(match)
+        is_absent = not kinds if TAG.fullmatch(match[0]) or match.re is MADE_UP_PLACEHOLDER else kind not in kinds
+        if is_absent and spelling not in row.ignore and _stands_for_an_item(match):
+            cause = (
+                f"a question has the placeholder {spelling}, but the row lists no {kind}. If it is in a column of "
+                f"another name, set `columns: {{{kind}: that_name}}`."
+            )
+            row.refuse(cause, "row", spelling)
+    for match in chain(_matches(questions), _matches(questions, MADE_UP_PLACEHOLDER)) if kinds else ():
         if (spelling := _spelling(match)) not in row.ignore:
             row.notices.append(
                 Notice(
                     f"a question has {spelling}, which looks like a media placeholder but stays text. To put an item "
-                    "there, write <image>, <video> or <audio> in its place. If it is meant as text, set "
+                    "there, list one and write <image>, <video> or <audio> in its place. If it is meant as text, set "
                     f"`ignore: {yaml_list([spelling])}`."
                 )
             )
-    for match in _matches(questions):
-        if (spelling := _spelling(match)) not in row.ignore:
-            row.notices.append(
-                Notice(
-                    f"a question has {spelling}, which looks like a media placeholder but stays text. It takes an "
-                    "item only if the row lists one that has no other place, and `special_tokens` is not none. If it "
-                    f"is meant as text, set `ignore: {yaml_list([spelling])}`."
-                )
-            )
+
+
+def _stands_for_an_item(match: re.Match[str]) -> bool:
+    """Tell a placeholder from markup, from a name in code, and from a tag that the question talks about."""
+    text, groups = match.string, match.groupdict()
+    if match.re is MADE_UP_PLACEHOLDER or _AMBIGUOUS.fullmatch(match[0]):
+        is_on_its_own = not text[: match.start()].strip() or not text[match.end() :].strip()
+        return is_on_its_own and not _TYPE_ARGUMENT.match(text, match.start()) and "</" not in text
+    if groups["path"] or (groups["unknown"] and "|" not in match[0]) or f"</{match[0][1:]}" in text:
+        return False
+    return not _TALK_ABOUT_A_TAG.match(text, match.end())
 
 
 def _matches(turns: Sequence[Turn], pattern: re.Pattern[str] = _PLACEHOLDER) -> Iterator[re.Match[str]]:

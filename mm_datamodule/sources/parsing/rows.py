@@ -1,96 +1,100 @@
 """Parsing a stored row into a Conversation, under the dataset's options.
 
-The row is filtered and its columns are renamed. A dialect then reads its turns, and its media are put where the tags
-in the text say. What is then left unread makes the row bad if it changes the row's meaning, and is listed otherwise.
+The row is filtered and its columns are renamed. A dialect then reads its turns, columns such as a passage are added to
+them, and its media are put where the tags in the text say. What is then left unread stops setup if it may belong in the
+sample, makes the row bad if it cannot be applied, and is listed otherwise.
 A row that is already tokenised becomes an EncodedRow instead.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from numbers import Real
 from typing import Any, TypeAlias
 
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.media.access import Archive
 from mm_datamodule.mixture.spec import DatasetSpec
-from mm_datamodule.sources.dialects import COLUMNS, read_turns
-from mm_datamodule.sources.dialects.chat import read_tools
-from mm_datamodule.sources.dialects.turns import ReadOptions, Turn
+from mm_datamodule.sources.dialects import COLUMNS, read_options, read_turns
+from mm_datamodule.sources.dialects.apis import read_tools
+from mm_datamodule.sources.dialects.turns import Turn
 from mm_datamodule.sources.fields.item_settings import ROW_SETTINGS, check_setting_objects
-from mm_datamodule.sources.fields.media_items import MediaResolver
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
 from mm_datamodule.sources.fields.training_columns import (
-    RATING_COLUMNS,
     check_ratings,
-    read_training_columns,
     read_weight,
+    refuse_preferences,
     side_columns,
 )
-from mm_datamodule.sources.fields.unread import check_columns, list_scalar_columns
-from mm_datamodule.sources.fields.values import as_text, describe, first_key, is_missing
-from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN, LIKELY_MEDIA_COLUMNS, ROLES, is_webdataset_row
-from mm_datamodule.sources.parsing.columns import SYSTEM_COLUMNS, TOKEN_COLUMNS, ColumnChooser, value_at
-from mm_datamodule.sources.parsing.grounding import may_have_object_tags, with_objects
+from mm_datamodule.sources.fields.unread import check_columns, list_scalar_columns, refuse_ids_of_absent_media
+from mm_datamodule.sources.fields.values import as_text, describe, is_missing
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN, LIKELY_MEDIA_COLUMNS, is_webdataset_row
+from mm_datamodule.sources.parsing.additions import add_columns
+from mm_datamodule.sources.parsing.ambiguous import check_ambiguous, check_weight
+from mm_datamodule.sources.parsing.columns import TOKEN_COLUMNS, ColumnChooser, as_mapping
+from mm_datamodule.sources.parsing.grounding import with_objects
 from mm_datamodule.sources.parsing.pairs import UNPAIRED, read_sides
 from mm_datamodule.sources.parsing.placeholders import (
+    check_leftovers,
     mark_slots,
     may_spell_placeholders,
     read_inline_media,
-    report_leftovers,
 )
 from mm_datamodule.sources.parsing.tags import fill_document, mark_keyed_tags, place_media, usual_messages
 from mm_datamodule.sources.parsing.token_fields import passed_on
+from mm_datamodule.sources.parsing.tool_text import with_tool_use
+from mm_datamodule.sources.parsing.whole_dataset import WholeDataset
+from mm_datamodule.types.boxes import OBJECT_TAG
 from mm_datamodule.types.conversation import Conversation, EncodedRow, MediaItem, MediaKind, Message, ParsedRow
-from mm_datamodule.types.notices import WEIGHT_IN_THE_BATCH, WEIGHTED
+from mm_datamodule.types.notices import WEIGHTED
 
+_TAG_START = re.compile(f"<tool|{OBJECT_TAG.pattern}")
+_NO_QUESTION = (
+    "the row has no question: its text is empty. Fill it in. If the media are the whole question, write their tag as "
+    "the text, such as <image>."
+)
 _Listed: TypeAlias = Mapping[MediaKind, list[MediaItem]]  # the items in a row's media columns
 
 
 class RowParser:
-    def __init__(self, spec: DatasetSpec, media_dir: str, archive: Archive | None = None) -> None:
-        self._spec = spec
-        role_keys, content_keys = ("role", "from"), ("content", "value")
-        self._options = ReadOptions(
-            media=MediaResolver(
-                media_dir=media_dir,
-                archive=archive,
-                allow_urls=spec.allow_urls,
-                is_video=spec.is_video,
-                named_columns=frozenset(spec.columns),
-            ),
-            roles=ROLES | {str(name).strip().lower(): role for name, role in spec.roles.items()},
-            role_keys=(spec.message_keys.get("role", "role"), *role_keys),
-            content_keys=(spec.message_keys.get("content", "content"), *content_keys),
-            # Alpaca's instruction is only half of its question.
-            named_columns=frozenset(
-                {*spec.columns, *(["input"] if spec.columns.get("source") == "instruction" else [])}
-            ),
-            limits=spec.limits,
-        )
+    def __init__(
+        self, spec: DatasetSpec, media_dir: str, archive: Archive | None = None, dataset: WholeDataset | None = None
+    ) -> None:
+        self._spec, self._dataset = spec, dataset or WholeDataset(spec)
+        self._options = read_options(spec, media_dir, archive)
         self._columns = ColumnChooser(spec)
         self._never_lost = frozenset() if KIND_OF_COLUMN.keys().isdisjoint(spec.columns) else LIKELY_MEDIA_COLUMNS
-        self._rating_columns = frozenset(RATING_COLUMNS) - {test.column for test in spec.filters}
+        self._filtered = {test.column for test in spec.filters}
 
     def parse(self, stored: Any) -> ParsedRow | None:
         """Return the parsed row, or None if a filter leaves it out."""
         if type(stored) is not dict:
-            stored = _as_mapping(stored)
-        for test in self._spec.filters:
-            if not test.matches(value_at(stored, test.column, None)):
-                return None
-        parsed = self._parse(stored)
+            stored = as_mapping(stored)
+        if self._filtered and not self._columns.passes_filters(stored):
+            return None
+        row = self._columns.choose(stored)
+        if "split" in row.meanings and self._filtered.isdisjoint(row.meanings["split"]):
+            for column in row.meanings["split"]:
+                self._dataset.check_split(row, column)
+        if "weight" in row.meanings:
+            check_weight(row)
+        parsed: ParsedRow
+        if row.get("input_ids") is not None and row.named.isdisjoint(COLUMNS):
+            if self._spec.reads == "pairs":
+                raise BadSampleError(UNPAIRED)
+            parsed = _encoded(row, passed_on(stored, self._spec.ignore), self._spec.columns)
+        else:
+            parsed = self._untokenised(row)
         if self._spec.keep or self._spec.group_by:
             return replace(parsed, columns=self._columns.kept_values(stored))
         return parsed
 
-    def _parse(self, stored: Mapping[str, Any]) -> ParsedRow:
-        row = self._columns.choose(stored)
-        if row.get("input_ids") is not None and self._options.named_columns.isdisjoint(COLUMNS):
-            if self._spec.reads == "pairs":
-                raise BadSampleError(UNPAIRED)
-            return _encoded(row, passed_on(stored, self._spec.ignore), self._spec.columns)
+    def _untokenised(self, row: TrackedRow) -> Conversation:
+        if "side" in row.meanings and self._spec.reads == "answers":
+            refuse_preferences(row)
+        weight = read_weight(row, row.meanings["loss_weight"]) if "loss_weight" in row.meanings else 1.0
         try:
-            weight = read_training_columns(row, takes_pairs=self._spec.reads != "answers")
             conversation = self._conversation(row) if self._spec.reads == "answers" else self._pair(row)
         except BadSampleError as error:
             # A refusal often explains the other fault too, as lost media explain a tag that has none.
@@ -108,7 +112,7 @@ class RowParser:
             if sides:  # the first side has dealt with what is unread
                 own.read.update(own)
             if turns[0].plain:
-                self._check_unread((), {}, own)
+                self._check_unread(turns, {}, own)
                 turns[0].parts.insert(0, self._spec.prefix)
                 turns[-1].parts.append(self._spec.suffix)
                 sides.append(Conversation(tuple(turn.message() for turn in turns), plain=True))
@@ -131,7 +135,8 @@ class RowParser:
         if turns is None:
             if not (text := as_text(row.take(("text",)), "the text")) or text.isspace():
                 raise BadSampleError(_no_dialect(row))
-            self._check_unread((), listed, row)
+            if len(row) > 1:
+                self._check_unread([Turn("assistant", [text], plain=True)], listed, row)
             message = Message("assistant", (spec.prefix + text + spec.suffix,))
             return Conversation((message,), plain=True, notices=tuple(row.notices))
         if turns and turns[0].plain:
@@ -140,20 +145,51 @@ class RowParser:
 
     def _chat(self, turns: list[Turn], listed: _Listed, row: TrackedRow) -> Conversation:
         spec = self._spec
-        if not self._rating_columns.isdisjoint(row):
-            check_ratings(row, sorted(self._rating_columns))
-        _drop_empty_turns(turns)
-        if spec.system_prompt or "system" in row or "system_prompt" in row:
-            self._add_system_prompt(turns, row)
-        tools = read_tools(row.take(("tools",)), spec.limits) if "tools" in row else ()
+        self._check_empty_turns(turns, row)
+        if spec.system_prompt or len(row.meanings) > 1:
+            add_columns(turns, row, spec, self._dataset)
+        if "label" in row.meanings or "rating" in row.meanings:
+            check_ratings(row, "".join(turns[-1].texts()), self._filtered)
+        tools = self._tools(row) if "tools" in row.meanings else ()
         objects = row.take(("objects",)) if "objects" in row else None
         conversation = Conversation(self._messages(turns, listed, row), tools, notices=tuple(row.notices))
-        if "objects" in row.ignore or (objects is None and not may_have_object_tags(conversation)):
+        if not tools and objects is None and not _may_have_tags(conversation):
+            return conversation
+        if "tools" not in row.ignore:
+            conversation = with_tool_use(conversation, spec.limits)
+        if "objects" in row.ignore:
             return conversation
         if (grounded := with_objects(conversation, objects)).objects is not None or objects is None:
             return grounded
         row.note_unread("objects", "row")
         return replace(conversation, notices=tuple(row.notices))
+
+    def _check_empty_turns(self, turns: list[Turn], row: TrackedRow) -> None:
+        """Drop an empty last answer, which test sets leave to be predicted. Any other would teach silence."""
+        for number, turn in enumerate(turns, 1):
+            if turn.parts and type(text := turn.parts[-1]) is str and text and not text.isspace():
+                continue
+            if turn.role == "user" and turn.is_blank_text() and self._dataset.has_questions:
+                row.refusal = row.refusal or _NO_QUESTION
+            elif turn.role == "assistant" and turn.is_empty():
+                if number < len(turns):
+                    raise BadSampleError(
+                        f"the answer in message {number} is empty, which would teach the model to say nothing. Fill it "
+                        "in, or remove that exchange."
+                    )
+                turns.pop()
+        if turns and turns[0].role == "system" and turns[0].is_empty():
+            del turns[0]
+        if not turns:
+            raise BadSampleError("the row has no question and no answer.")
+
+    def _tools(self, row: TrackedRow) -> tuple[Mapping[str, Any], ...]:
+        if column := row.column("tools"):
+            try:
+                return tuple(read_tools(row.take((column,)), self._spec.limits))
+            except BadSampleError as error:
+                row.refuse(str(error), "row", column)
+        return ()
 
     def _messages(self, turns: list[Turn], listed: _Listed, row: TrackedRow) -> tuple[Message, ...]:
         spec = self._spec
@@ -168,7 +204,7 @@ class RowParser:
         self._check_unread(turns, listed, row)
         messages = place_media(turns, listed, row, prefix=spec.prefix, suffix=spec.suffix)
         if spelt or any("<" in text for turn in turns if turn.role == "user" for text in turn.texts()):
-            report_leftovers(turns, row)
+            check_leftovers(turns, row, as_text=spec.special_tokens == "none")
         return messages
 
     def _document(self, turn: Turn, listed: _Listed, row: TrackedRow) -> Conversation:
@@ -177,18 +213,15 @@ class RowParser:
         turn.parts = [self._spec.prefix, *turn.parts, self._spec.suffix]
         return Conversation((turn.message(),), plain=True, notices=tuple(row.notices))
 
-    def _add_system_prompt(self, turns: list[Turn], row: TrackedRow) -> None:
-        if turns[0].role != "system":
-            if system := row.take(SYSTEM_COLUMNS) or self._spec.system_prompt:
-                turns.insert(0, Turn("system", [as_text(system, "the system prompt")]))
-        elif (column := first_key(row, SYSTEM_COLUMNS)) and turns[0].texts() == [row[column]]:
-            row.read.add(column)
-
     def _check_unread(self, turns: Sequence[Turn], listed: _Listed, row: TrackedRow) -> None:
         if not row.read.issuperset(row):
             # Among a WebDataset row's members, `columns` makes a choice.
             never_lost = row.keys() if self._never_lost and is_webdataset_row(row) else self._never_lost
-            check_columns(row, _items(turns, listed), never_lost)
+            unread = check_columns(row, _items(turns, listed), never_lost)
+            if unread and not listed and not turns[0].plain:
+                refuse_ids_of_absent_media(row, unread, _items(turns, listed))
+            if unread and not row.refusal:
+                check_ambiguous(row, unread, turns)
         if not ROW_SETTINGS.isdisjoint(row):
             check_setting_objects(row)
 
@@ -199,12 +232,15 @@ def _items(turns: Sequence[Turn], listed: _Listed) -> Iterator[MediaItem]:
         yield from chain.from_iterable(media.values())
 
 
-def _as_mapping(row: Any) -> Mapping[str, Any]:
-    if isinstance(row, Mapping):
-        return row
-    if isinstance(row, list | tuple) and row and all(isinstance(entry, Mapping) for entry in row):
-        return row[0] if len(row) == 1 and "input_ids" in row[0] else {"messages": row}
-    raise BadSampleError(f"the row is {describe(row)}, not an object with named columns.")
+def _may_have_tags(conversation: Conversation) -> bool:
+    """Quickly tell apart the usual conversation, which has no tag of a tool or of an object."""
+    for message in conversation.messages:
+        for part in message.parts:
+            if type(part) is str and "<" in part and _TAG_START.search(part):
+                return True
+        if message.extras:
+            return True
+    return False
 
 
 def _encoded(row: TrackedRow, ignored: Mapping[str, Any], named: Mapping[str, str]) -> EncodedRow:
@@ -212,13 +248,14 @@ def _encoded(row: TrackedRow, ignored: Mapping[str, Any], named: Mapping[str, st
         values = row.get(name)
         if values is not None and not isinstance(values, list | tuple) and not hasattr(values, "shape"):
             raise BadSampleError(f"{name} is {describe(values)}, not a list of integers.")
-    # A list has a weight for each token. Other spellings may be a user's own fields, which their loss reads.
-    weight = read_weight(row, ["loss_weight"]) if isinstance(row.get("loss_weight"), str | int | float) else 1.0
-    if row.refusal or not weight:
-        zero = "the row has no token to train on, since its loss_weight is 0. To keep it, set `ignore: [loss_weight]`."
-        raise BadSampleError(row.refusal or zero)
+    # A list has a weight for each token, which the encoder applies.
+    numbers = [name for name in row.meanings.get("loss_weight", ()) if isinstance(row[name], str | Real)]
+    if not (weight := read_weight(row, numbers)):
+        row.refuse(f"the row has no token to train on, since its {' or '.join(numbers)} is 0.", "row", *numbers)
+    if row.refusal:
+        raise BadSampleError(row.refusal)
     if weight != 1:
-        row.notices.append(WEIGHTED if "loss_weight" in named else WEIGHT_IN_THE_BATCH)
+        row.notices.append(WEIGHTED)
     list_scalar_columns(row)
     fields = {name: value for name, value in row.items() if value is not None}
     extra = {name: value for name, value in ignored.items() if name not in fields and name not in named.values()}
@@ -230,22 +267,6 @@ def _weighted(conversation: Conversation, weight: float) -> Conversation:
     if weight:
         return replace(conversation, weight=weight)
     return replace(conversation, messages=tuple(replace(message, loss=False) for message in conversation.messages))
-
-
-def _drop_empty_turns(turns: list[Turn]) -> None:
-    """Drop an empty last answer, which test sets leave to be predicted. Refuse any other: it would teach silence."""
-    if turns and turns[-1].role == "assistant" and turns[-1].is_empty():
-        turns.pop()
-    for number, turn in enumerate(turns, 1):
-        if turn.role == "assistant" and turn.is_empty():
-            raise BadSampleError(
-                f"the answer in message {number} is empty, which would teach the model to say nothing. Fill it in, or "
-                "remove that exchange."
-            )
-    if turns and turns[0].role == "system" and turns[0].is_empty():
-        del turns[0]
-    if not turns:
-        raise BadSampleError("the row has no question and no answer.")
 
 
 def _no_dialect(row: Mapping[str, Any]) -> str:

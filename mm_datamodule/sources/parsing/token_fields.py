@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mm_datamodule.sources.fields.meanings import meaning_of
 from mm_datamodule.types.checks import is_number
 from mm_datamodule.types.conversation import EncodedRow
 
@@ -31,10 +32,14 @@ class TokenColumns:
 
 
 def passed_on(stored: Mapping[str, Any], ignore: Iterable[str]) -> dict[str, Any]:
-    """Return the ignored columns that a user's own loss may read: the weight, and lists of numbers such as masks."""
+    """Return the ignored columns that a user's own loss may read: weights, and lists of numbers such as masks."""
     names = {name.removeprefix("row.") for name in ignore} - _KNOWN
     ignored = {name: stored[name] for name in sorted(names) if stored.get(name) is not None}
-    return {name: value for name, value in ignored.items() if name == "loss_weight" or _list_lengths({name: value})}
+    return {name: value for name, value in ignored.items() if _is_weight(name) or _list_lengths({name: value})}
+
+
+def _is_weight(name: str) -> bool:
+    return meaning_of(name) in ("loss_weight", "weight")
 
 
 def _list_lengths(fields: Mapping[str, Any]) -> dict[str, int]:
