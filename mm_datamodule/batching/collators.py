@@ -246,9 +246,12 @@ def _read_model(model: Model, *, packs: bool) -> tuple[BatchRules, dict[MediaKin
         return model or BatchRules(), {}
     if not isinstance(model, str | os.PathLike):
         raise ConfigError(f"model must be a model's name or path, not a {type(model).__name__}.")
-    from mm_datamodule.encoding.encoder import load_encoder  # transformers is slow to import, and needed only here
+    # transformers is slow to import, and needed only here.
+    from mm_datamodule.batching.num_items import teach_num_items
+    from mm_datamodule.encoding.encoder import load_encoder
 
     encoder = load_encoder(os.fspath(model))
+    teach_num_items(encoder)
     if packs:
         encoder.check_packable()
     token_ids = {kind: getattr(encoder.config, f"{kind}_token_id", None) for kind in MEDIA_KINDS}

@@ -23,16 +23,26 @@ class LabelLogits:
         if has_own or not self.is_possible or not isinstance(batch.get("labels"), Tensor):
             return batch
         targets = next_labels(batch["labels"])
-        keep = targets != IGNORED
-        keep[0, -1:] |= ~keep.any()  # a filler keeps one logit, so that the output layer still gets a gradient
-        if len(keep) == 1:
-            keep = keep[0].nonzero()[:, 0]
+        keep = label_positions(targets)
         return batch | {"logits_to_keep": keep} | ({"shift_labels": kept(targets, keep)} if self._adds_targets else {})
 
 
 def next_labels(labels: Tensor) -> Tensor:
     """Return, for each position, the label that it predicts."""
     return pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def label_positions(targets: Tensor, most: int | None = None) -> Tensor:
+    """Return the `logits_to_keep` for these `next_labels`: positions in a pack, or a mask over a padded batch.
+
+    Fillers keep one logit, so that the output layer still gets a gradient. Given the `most` labels of a pack,
+    this does not wait for the device, and fills up with positions that have no label.
+    """
+    keep = targets != IGNORED
+    if len(keep) == 1 and most is not None:
+        return keep[0].byte().argsort(descending=True, stable=True)[: max(1, most)]
+    keep[0, -1:] |= ~keep.any()
+    return keep[0].nonzero()[:, 0] if len(keep) == 1 else keep
 
 
 def kept(values: Tensor, keep: Tensor) -> Tensor:

@@ -1,30 +1,14 @@
-"""A micro-batch's loss, with logits only where there is a label."""
+"""A transformers model's own loss: whether it is the usual one, and keeping it to the labels' logits."""
 
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mm_datamodule.batching.label_logits import LabelLogits, kept, next_labels
+from mm_datamodule.batching.label_logits import kept, next_labels
 from mm_datamodule.encoding.miniature import IGNORE_LOGITS_TO_KEEP
 from mm_datamodule.types.sample import IGNORED
-
-
-class LabelLoss:
-    """Takes the model's own loss, for a batch whose samples are unknown, with memory that follows the labels."""
-
-    def __init__(self, config: Any) -> None:
-        self._label_logits = LabelLogits(config)
-
-    def mean(self, model: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """Return the mean loss of the batch's labels, which is 0 if it has none, and their number."""
-        labels = (batch["labels"][..., 1:] != IGNORED).sum()
-        arguments = {name: value for name, value in batch.items() if name != "num_items_in_batch"}  # some ignore it
-        if not has_own_loss(model):  # a user's loss expects logits at every position
-            arguments = self._label_logits(arguments)
-        return torch.where(labels > 0, model(**arguments).loss, 0.0), labels
 
 
 def has_own_loss(model: Any) -> bool:

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.batching.device import on_device
-from mm_datamodule.batching.label_logits import LabelLogits, next_labels
+from mm_datamodule.batching.label_logits import LabelLogits, label_positions, next_labels
+from mm_datamodule.batching.num_items import loss_sum
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.model.loss import LabelLoss
+from mm_datamodule.model.loss import has_own_loss
+from mm_datamodule.model.output_layer import run_for_losses
 from mm_datamodule.types.sample import IGNORED
 
 _FOR_THE_STOCK_LOSS = ("labels", "shift_labels", "logits_to_keep", "num_items_in_batch")
@@ -36,6 +37,7 @@ class _Labels(NamedTuple):
 
     losses: Tensor
     is_label: Tensor
+    weights: Tensor
     owners: Tensor  # the sample of each
     samples: int
     router_loss: Tensor | None  # what a mixture of experts adds to the mean loss
@@ -61,7 +63,8 @@ def sample_log_probs(model: Any, batch: Mapping[str, Any], info: BatchInfo) -> T
 
     The arguments are those of `batch_loss`. A batch of fillers gives an empty tensor, whose sum still has a gradient.
     """
-    labels = _label_losses(model, batch, info, exact=True)
+    _refuse_lists(batch, info)
+    labels = _label_losses(model, batch, info, for_sum=False)
     info.use.tells_samples_apart = True
     return -labels.by_sample(labels.losses)
 
@@ -69,7 +72,8 @@ def sample_log_probs(model: Any, batch: Mapping[str, Any], info: BatchInfo) -> T
 def supervised_loss(model: Any, batch: Mapping[str, Any], info: BatchInfo | None, own_loss: bool = False) -> BatchLoss:
     """Return `batch_loss`, and the figures to log. `info` is None for a batch that is not the DataModule's.
 
-    With `own_loss`, data that has no weights is trained on the loss that the model returns.
+    With `own_loss`, the loss of data that has no weights does not rely on `info`'s labels. It is the model's own, if
+    that may be more than the labels' cross-entropy.
     """
     _refuse_lists(batch, info)
     if info is not None and info.has_pairs:
@@ -77,61 +81,77 @@ def supervised_loss(model: Any, batch: Mapping[str, Any], info: BatchInfo | None
             'The data has objective="preference", and a supervised loss would train on the rejected answers too. Use '
             "PreferenceTuner, or sample_log_probs."
         )
-    if info is None or ((own_loss or info.starts is None) and not info.has_weights and _config_of(model) is not None):
-        mean, count = LabelLoss(_config_of(model)).mean(model, dict(batch))
-        total = mean.to(torch.promote_types(mean.dtype, torch.float32)) * count
+    config = _config_of(model)
+    is_unknown = info is None or ((own_loss or info.starts is None) and not info.has_weights and config is not None)
+    if is_unknown and (has_own_loss(model) or "shift_labels" in batch or not _takes_label_positions(config)):
+        arguments = {name: value for name, value in batch.items() if name != "num_items_in_batch"}
+        total, count = loss_sum(model(**arguments).loss, batch["labels"])
         sums, counts = total.detach()[None], count[None]
     else:
-        labels = _label_losses(model, batch, info, exact=info.has_weights)
-        info.use.applies_weights = True
+        labels = _label_losses(model, batch, None if is_unknown else info, for_sum=True)
         losses = labels.losses if labels.router_loss is None else labels.losses + labels.is_label * labels.router_loss
         sums, counts = labels.by_sample(losses.detach()), labels.by_sample(labels.is_label.long())
-        if info.has_weights and info.label_tokens:
-            losses = losses * on_device(_weights(info), losses.device)
-        total = losses.sum()
+        total = (losses * labels.weights).sum()
+        if info is not None and not is_unknown:
+            info.use.applies_weights = True
     divisor = (info and info.divisor) or batch.get("num_items_in_batch")
     return BatchLoss(total / (counts.sum().clamp(min=1) if divisor is None else divisor), sums, counts)
 
 
-def _label_losses(model: Any, batch: Mapping[str, Any], info: BatchInfo, *, exact: bool) -> _Labels:
-    """Run the model with logits only at the labels. Unless `exact`, labels may have been masked since loading."""
-    _refuse_lists(batch, info)
-    if info.starts is None:
+def _label_losses(model: Any, batch: Mapping[str, Any], info: BatchInfo | None, *, for_sum: bool) -> _Labels:
+    """Run the model with logits only at the labels. With no `info`, all of them count as one sample's.
+
+    `for_sum` promises that only the losses' weighted sum is differentiated. If there are no weights, labels may then
+    have been masked since loading.
+    """
+    if info is not None and info.starts is None:
         raise ConfigError(
             "This loss must know which sample each label belongs to, but your collator does not give each sample a row "
             "of `labels`, in order and unchanged. Make it do so, or leave `collator` out. If only the rows' weights "
             "need this, you can go without them by setting `ignore: [loss_weight]` on the dataset."
         )
-    targets = next_labels(batch["labels"])
-    is_pack, keep = len(targets) == 1, targets != IGNORED
-    if exact or is_pack:
-        torch._assert_async(keep.sum() == info.label_tokens if exact else keep.sum() <= info.label_tokens, _CHANGED)
-    if is_pack:  # `nonzero` would wait for the device
-        keep = places = keep[0].byte().argsort(descending=True, stable=True)[: max(1, info.label_tokens)]
-    else:  # transformers waits for the device at a padded batch's masks in any case
-        keep[0, -1:] |= ~keep.any()  # fillers keep one logit, so that the output layer still gets a gradient
-        places = keep.flatten().nonzero()[:, 0]
+    all_targets = next_labels(batch["labels"])
+    if info is not None:
+        count = (all_targets != IGNORED).sum()
+        if info.has_weights or not for_sum:
+            torch._assert_async(count == info.label_tokens, _CHANGED)
+        elif len(all_targets) == 1:
+            torch._assert_async(count <= info.label_tokens, _CHANGED)
+    keep = label_positions(all_targets, info.label_tokens if info else None)
+    # transformers waits for the device at a padded batch's masks in any case.
+    places = keep.flatten().nonzero()[:, 0] if keep.dtype == torch.bool else keep
+    targets = all_targets.flatten()[places]
+    weights = torch.ones_like(targets, dtype=torch.float32)
+    if for_sum and info is not None and info.has_weights and info.label_tokens:
+        weights = on_device(_weights(info), targets.device)
+
+    def at_labels(values: Tensor) -> Tensor:
+        rows = values.flatten(0, -2)
+        return rows[places] if len(rows) == all_targets.numel() else rows  # or the model has picked them already
 
     config = _config_of(model)
-    if type(config) not in _heeds_logits_to_keep:
-        _heeds_logits_to_keep[type(config)] = config is not None and LabelLogits(config).is_possible
     arguments = {name: value for name, value in batch.items() if name not in _FOR_THE_STOCK_LOSS}
-    output = model(**arguments | ({"logits_to_keep": keep} if _heeds_logits_to_keep[type(config)] else {}))
-    logits = getattr(output, "logits", output).flatten(0, -2)
-    if len(logits) == targets.numel():  # the model has computed them all
-        logits = logits[places]
-    targets = targets.flatten()[places]
-    later_starts = on_device(torch.tensor(info.starts[1:], dtype=torch.long, device="cpu"), places.device)
+    if _takes_label_positions(config):
+        arguments["logits_to_keep"] = keep
+    losses, output = run_for_losses(model, arguments, at_labels, targets, weights if for_sum else None)
+    later_starts = torch.tensor(((info and info.starts) or ())[1:], dtype=torch.long, device="cpu")
     router_loss = getattr(output, "aux_loss", None)
     if router_loss is not None and config is not None:
         router_loss = router_loss * getattr(config.get_text_config(), "router_aux_loss_coef", 0.0)
     return _Labels(
-        losses=cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="none"),
+        losses=losses,
         is_label=targets != IGNORED,
-        owners=torch.bucketize(places, later_starts, right=True),
-        samples=len(info.samples),
+        weights=weights,
+        owners=torch.bucketize(places, on_device(later_starts, places.device), right=True),
+        samples=len(info.samples) if info else 1,
         router_loss=router_loss,
     )
+
+
+def _takes_label_positions(config: Any) -> bool:
+    if type(config) not in _heeds_logits_to_keep:
+        _heeds_logits_to_keep[type(config)] = config is not None and LabelLogits(config).is_possible
+    return _heeds_logits_to_keep[type(config)]
 
 
 def _weights(info: BatchInfo) -> Tensor:

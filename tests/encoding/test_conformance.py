@@ -11,6 +11,7 @@ import torch
 
 from mm_datamodule.batching.collators import PackingCollator, PaddingCollator
 from mm_datamodule.batching.fillers import fillers_for
+from mm_datamodule.batching.num_items import teach_num_items
 from mm_datamodule.encoding.encoder import EncodeOptions
 from mm_datamodule.encoding.families import media_towers
 from mm_datamodule.errors import ConfigError
@@ -162,16 +163,16 @@ def test_a_pack_of_text_alone_keeps_its_samples_apart(family):
 
 
 @every_family
-def test_the_encoder_knows_whether_the_loss_is_divided_by_num_items_in_batch(family):
+def test_the_loss_is_divided_by_num_items_in_batch(family):
     encoder, samples = encoder_of(family), encoded(family)[0][:2]
+    teach_num_items(encoder)
     with torch.no_grad():
         batch = encoder.rules.finish(PackingCollator(encoder.rules)(samples))
         loss = model_for_packs(family)(**batch, num_items_in_batch=123.5).loss
     total = sum(
         summed_loss(own, sample.tokens["labels"]) for own, sample in zip(alone(family)[0], samples, strict=False)
     )
-    assert encoder.honours_num_items == (family != "qwen2_audio")
-    close(loss, total / (123.5 if encoder.honours_num_items else sum(sample.label_tokens for sample in samples)))
+    close(loss, total / 123.5)
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)

@@ -170,7 +170,6 @@ def test_transformers_trainer_resumes_a_stream_from_a_bookmark(tmp_path, chats, 
     ("family", "changes", "message"),
     [
         ("qwen3_vl", {"global_batch_size": None}, "Set global_batch_size=2"),
-        ("qwen2_audio", {}, "ignores num_items_in_batch"),
         ("llama", {"group_micro_batches": True}, "group_micro_batches"),
     ],
 )

@@ -5,9 +5,9 @@ import transformers as hf
 from mm_datamodule import FineTuner, MultimodalDataModule, PackingCollator, PaddingCollator, use_packed_attention
 from mm_datamodule.batching.label_logits import LabelLogits
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.model.loss import LabelLoss
+from mm_datamodule.model.sample_loss import supervised_loss
 from tests import tiny
-from tests.encoding.oracle import encoder_of, gradients
+from tests.encoding.oracle import encoder_of, gradients, summed_loss
 from tests.lightning_parts import Batches, quiet_trainer
 from tests.model.trees import PACKABLE, alone, batch_of, samples_of
 from tests.rows import chat, write_rows
@@ -38,9 +38,9 @@ def test_logits_at_the_labels_give_the_same_loss_and_gradients(family, layout):
     use_packed_attention(model)
     counts, labels = logit_counts(model), sum(sample.label_tokens for sample in samples_of(family))
     batch = padded(family) if layout == "padded" else batch_of(family)[0]
-    loss, found = LabelLoss(model.config).mean(model, batch | {"num_items_in_batch": 3.0})
+    loss, _, found = supervised_loss(model, batch, None)
     _, expected, expected_gradients = alone(family)
-    assert (counts, found) == ([labels + (family == "qwen2_audio")], labels)
+    assert (counts, found) == ([labels], labels)
     torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
     assert (gradients(model, loss) - expected_gradients).norm() < 1e-4 * expected_gradients.norm()
 
@@ -61,7 +61,7 @@ def test_fillers_alone_give_no_loss_but_a_gradient_of_zeros(family, collator):
     model = tiny.build(family)[0]
     use_packed_attention(model)
     batch = collator(encoder_of(family).rules)([{"input_ids": [5, 6], "labels": [-100, -100]}] * 2)
-    loss, _ = LabelLoss(model.config).mean(model, batch)
+    loss = supervised_loss(model, batch, None).loss
     assert loss == 0
     assert not gradients(model, loss).any()
     assert model.get_output_embeddings().weight.grad is not None
@@ -83,6 +83,19 @@ def test_the_datamodules_batches_ask_for_the_logits_at_labels(batching, rows, ti
         output = model(**other)
         assert output.logits.shape[:-1].numel() == (batch["labels"] != -100).sum()
         torch.testing.assert_close(output.loss, model(**batch).loss)
+
+
+def test_the_loss_of_a_model_that_ignores_the_steps_count_is_the_steps_mean(rows, tiny_model):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny.build("qwen2_audio")[0], peft.LoraConfig(target_modules=["q_proj"]))
+    options = {"mixture": rows, "max_length": 128, "batching": "pad", "global_batch_size": 8, "num_workers": 0}
+    batches = list(MultimodalDataModule(tiny_model("qwen2_audio"), **options).train_dataloader())
+    outputs = [model(**batch) for batch in batches]
+    total = sum(summed_loss(own.logits[0], batch["labels"][0]) for own, batch in zip(outputs, batches, strict=True))
+    labels = sum((batch["labels"] != -100).sum() for batch in batches)
+    torch.testing.assert_close(sum(output.loss for output in outputs) / len(batches), total / labels)
+    assert model(**batches[0], return_dict=False)[0] == outputs[0].loss
+    assert model(**batches[0] | {"labels": torch.full_like(batches[0]["labels"], -100)}).loss == 0
 
 
 def test_a_model_that_computes_all_logits_anyway_is_refused(rows, tmp_path):

@@ -124,8 +124,6 @@ def test_a_model_that_ignores_num_items_gets_the_token_mean_and_other_users_are_
     reference = tiny.build("qwen2_audio")[0]
     token_mean(reference, folder, rows).backward()
     torch.testing.assert_close(gradients[0], reference.lm_head.weight.grad)
-    with pytest.warns(UserWarning, match="ignores num_items_in_batch"):
-        quiet_trainer(max_steps=1).fit(Plain("qwen2_audio"), datamodule=data)
 
 
 def test_lora_with_checkpointing_trains_and_exports_the_adapter_alone(tmp_path, tiny_model):
