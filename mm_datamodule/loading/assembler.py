@@ -11,6 +11,7 @@ from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.batching.collators import PackingCollator, PaddingCollator
 from mm_datamodule.batching.divisors import with_divisors
 from mm_datamodule.batching.fillers import fillers_for
+from mm_datamodule.batching.num_items import teach_num_items
 from mm_datamodule.encoding.fields import masks_in
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.index.bad_rows import BadRow
@@ -29,6 +30,7 @@ class Assembler:
 
     def __init__(self, split: OpenSplit) -> None:
         self.encoder, self.datasets = split.configured.encoder, split.datasets
+        teach_num_items(self.encoder)
         self.places = {dataset.name: place for place, dataset in enumerate(self.datasets)}
         self.length_rules = split.configured.length_rules(split.name)
         self._samples = SampleLoader(self.datasets, self.length_rules.max_length, split.settings.loss_mean, split.seed)
