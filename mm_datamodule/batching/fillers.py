@@ -16,11 +16,16 @@ from mm_datamodule.types.sample import IGNORED, Sample
 
 # Gives a small sample that has media of a kind, if it can, and for None any small sample. It may be a blank item or a
 # row of the data.
-Spares: TypeAlias = Callable[[MediaKind | None], Sample | None]
+FillerSource: TypeAlias = Callable[[MediaKind | None], Sample | None]
 
 
 def fillers_for(
-    samples: Sequence[Sample], kinds: Collection[MediaKind], spare: Spares, rules: BatchRules, *, labelled: bool = True
+    samples: Sequence[Sample],
+    kinds: Collection[MediaKind],
+    source: FillerSource,
+    rules: BatchRules,
+    *,
+    labelled: bool = True,
 ) -> list[Sample]:
     """Return what to add to `samples`, so that there is at least one and the towers for all of `kinds` are called."""
     fillers: list[Sample] = []
@@ -28,7 +33,7 @@ def fillers_for(
         so_far = [*samples, *fillers]
         called = {rules.tower_call(item.kind) for sample in so_far for item in sample.media}
         is_needed = rules.tower_call(kind) not in called if kind else not so_far
-        if is_needed and (filler := spare(kind)) is not None:
+        if is_needed and (filler := source(kind)) is not None:
             fillers.append(filler)
     if not labelled:
         return [filler.as_prompt() for filler in fillers]

@@ -55,6 +55,7 @@ def fit(module, data, steps=1, checkpoint=None, folder=None, **flags):
     return {name: float(value) for name, value in trainer.callback_metrics.items()}
 
 
+@mock.patch.multiple(reference, _SHARE_EVERY=1, _SAVE_EVERY_SECONDS=0)  # so that each pass saves as it goes
 def test_the_cache_serves_the_same_weights_and_pairs_and_nothing_else(data_of, computed, tiny_model, tmp_path):
     def computed_for(module, **settings):  # a model's first loss against itself is log 2
         logged = fit(module, data_of(**{"global_batch_size": 8} | settings))
@@ -191,6 +192,34 @@ def test_an_interrupted_pass_ends_at_once_and_keeps_its_work(data_of, tiny_model
     assert sorted(row for rows in done for row in rows) == [1, 2, 3, 4, 5, 6]
     fit(whole := PreferenceTuner(folder, learning_rate=1e-2), data_of(val_fraction=0.34), 2)
     assert torch.equal(weights(module), weights(whole))
+
+
+def _stop_in_the_pass(folder, rows, out):
+    """Return this rank's forward passes before and after a SIGTERM that only the second rank gets."""
+
+    def forward(module, *arguments, usual=reference._log_probs):
+        if module.global_rank and not counts[0]:
+            os.kill(os.getpid(), signal.SIGTERM)
+        counts[-1] += 1
+        return usual(module, *arguments)
+
+    counts, flags = [0], dict(devices=2, strategy="ddp")
+    settings = dict(mixture=rows, objective="preference", max_length=80, num_workers=0)
+    with mock.patch.object(reference, "_log_probs", forward):
+        with pytest.raises(SIGTERMException):
+            fit(PreferenceTuner(folder), MultimodalDataModule(folder, **settings), folder=out, **flags)
+        counts.append(0)
+        logged = fit(PreferenceTuner(folder), MultimodalDataModule(folder, **settings), 1, out / "last-0.ckpt", **flags)
+    return counts, logged["train_loss"]
+
+
+@pytest.mark.slow
+def test_two_ranks_leave_the_pass_together_and_go_on_with_it(tiny_model, tmp_path):
+    rows = write_pairs(tmp_path / "pairs.jsonl", 8)
+    first, second = on_ranks(_stop_in_the_pass, tiny_model("llama"), rows, tmp_path / "saved", timeout=60)
+    assert first == second
+    assert first[0][0] == 1 <= first[0][1]
+    assert first[1] == pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_the_values_of_a_released_checkpoint_serve_when_its_first_weights_are_gone(tmp_path, monkeypatch):
