@@ -14,13 +14,15 @@ from typing import Any
 
 from torch.utils.data._utils import worker  # private: the only place where get_worker_info() can be overruled
 
-from mm_datamodule.errors import ConfigError
+from mm_datamodule.errors import AmbiguousRowError, ConfigError
 from mm_datamodule.mixture.spec import DatasetSpec
+from mm_datamodule.sources.containers.class_labels import classes_in, with_class_names
 from mm_datamodule.sources.containers.objects import without_decoding
+from mm_datamodule.sources.row_reader import RowReader
 from mm_datamodule.sources.source import Source, StreamedRow, result_or_error
 from mm_datamodule.sources.user_code.global_random import GlobalRandom
-from mm_datamodule.sources.user_code.transform import KEEPS_NONE, RowReader
-from mm_datamodule.types.conversation import EncodedRow
+from mm_datamodule.sources.user_code.transform import KEEPS_NONE
+from mm_datamodule.types.conversation import EncodedRow, ParsedRow
 
 
 class IterableSource(Source):
@@ -36,6 +38,8 @@ class IterableSource(Source):
             )
         super().__init__(spec, (), key=None)
         self._dataset, self._reader = without_decoding(dataset), reader
+        features = getattr(dataset, "features", None)  # of a Hugging Face stream
+        self._classes = classes_in(features.to_dict()) if features and hasattr(features, "to_dict") else None
 
     def __bool__(self) -> bool:
         return True
@@ -62,9 +66,17 @@ class IterableSource(Source):
                 if self.spec.transform and dropped and not kept and not self.spec.filters:
                     warnings.warn(f"Dataset {self.spec.name!r}: the {self.spec.transform} {KEEPS_NONE}", stacklevel=1)
                 return
-            row = result_or_error(partial(self._reader.read, number=self.spec.skip + numbered[0]), numbered[1])
+            row = result_or_error(partial(self._parse_streamed, numbered[0]), numbered[1])
             kept, dropped = kept + (row is not None), dropped + (row is None)
             yield numbered[0], self._token_columns.mark(row, ()) if isinstance(row, EncodedRow) else row
+
+    def _parse_streamed(self, row: int, stored: Any) -> ParsedRow | None:
+        if self._classes:
+            stored = with_class_names(stored, self._classes)
+        try:
+            return self._reader.read(stored, self.spec.skip + row)
+        except AmbiguousRowError as error:
+            raise self._stop_at(row, error) from None
 
 
 @contextmanager

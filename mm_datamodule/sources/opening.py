@@ -14,22 +14,25 @@ from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.mixture.user_function import UserFunction
 from mm_datamodule.sources.containers.archives import MediaArchive, open_archive
 from mm_datamodule.sources.containers.base import Container
-from mm_datamodule.sources.containers.data_file import DataFile, note_in_cache
-from mm_datamodule.sources.containers.objects import choose_split, open_hub, rows_of_object
+from mm_datamodule.sources.containers.data_file import note_in_cache
+from mm_datamodule.sources.containers.objects import choose_split, hub_folders, open_hub, rows_of_object
 from mm_datamodule.sources.finding.file_set import open_files
 from mm_datamodule.sources.finding.locations import find_files
 from mm_datamodule.sources.parsing.columns import check_column_names, columns_in_use, has_column
+from mm_datamodule.sources.parsing.whole_dataset import WholeDataset
+from mm_datamodule.sources.row_reader import MediaPlace, RowReader, transform_of
 from mm_datamodule.sources.source import Source
-from mm_datamodule.sources.user_code.code_digest import code_digest
-from mm_datamodule.sources.user_code.transform import KEEPS_NONE, RowReader, TransformedRows
-from mm_datamodule.sources.user_code.user_class import build_dataset, rows_digest
+from mm_datamodule.sources.user_code.code_digest import code_digest, rows_digest
+from mm_datamodule.sources.user_code.transform import KEEPS_NONE, TransformedRows
+from mm_datamodule.sources.user_code.user_class import build_dataset
 from mm_datamodule.storage.array_file import write_arrays
 from mm_datamodule.storage.cache_file import UnwritableCacheError
 from mm_datamodule.storage.digests import digest
+from mm_datamodule.storage.files import is_url, split_query
 from mm_datamodule.types.text import unsigned
 
 log = logging.getLogger(__name__)
-PARSER_VERSION = 10  # raise it when the same row would be parsed differently
+PARSER_VERSION = 11  # raise it when the same row would be parsed differently
 _SPREAD_ROWS = 100
 
 
@@ -60,7 +63,8 @@ def open_source(spec: DatasetSpec, cache_dir: Path, *, tokenizer: Any = None, pr
             )
         from mm_datamodule.sources.iterable import IterableSource  # it imports torch, which files do not need
 
-        return IterableSource(spec, dataset, RowReader(spec, media_dir, archive))
+        place = MediaPlace(folder=media_dir, archive=archive)
+        return IterableSource(spec, dataset, RowReader(spec, place, transform_of(spec, place), WholeDataset(spec)))
     except ConfigError as error:
         raise ConfigError(f"Dataset {spec.name!r}: {error}") from error
 
@@ -73,12 +77,14 @@ def _source(
     cache_dir: Path,
 ) -> Source:
     containers = [container for container, _ in parts]
+    places = [MediaPlace(folder=folder, archive=archive, reach=_reach(spec, rows, folder)) for rows, folder in parts]
+    transforms = {place: transform for place in set(places) if (transform := transform_of(spec, place))}
     if spec.transform:
-        containers = [transformed := TransformedRows(spec, spec.transform, containers)]
+        transformed = TransformedRows(spec, list(zip(containers, map(transforms.__getitem__, places), strict=True)))
         content = content and _with_transform(content, spec, spec.transform, transformed, cache_dir)
         if not transformed.keeps_any():
             raise ConfigError(f"the {spec.transform} {KEEPS_NONE}")
-    media_dirs = [media_dir for _, media_dir in parts]
+        containers = [transformed]
     options = (
         (spec.skip, spec.limit, spec.prefix, spec.suffix, spec.system_prompt, spec.allow_urls, spec.is_video),
         (spec.rows_key, spec.prefixes, spec.system_prompts),
@@ -87,22 +93,29 @@ def _source(
         (sorted(spec.ignore), spec.special_tokens == "none", spec.reads),
         (spec.keep, spec.group_by, spec.version),
     )
-    places = [unsigned(media_dir) for media_dir in media_dirs]
-    key = content and digest(repr((PARSER_VERSION, content, places, archive and archive.digest, options)))
+    folders = [unsigned(place.folder) for place in places]
+    key = content and digest(repr((PARSER_VERSION, content, folders, archive and archive.digest, options)))
     _check_columns_exist(spec, containers, key, cache_dir)
-    readers = {media_dir: RowReader(spec, media_dir, archive) for media_dir in set(media_dirs)}
-    return Source(spec, [(container, readers[media_dir]) for container, media_dir in parts], key)
+    dataset = WholeDataset(spec, containers)
+    readers = {place: RowReader(spec, place, transforms.get(place), dataset) for place in set(places)}
+    return Source(spec, [(rows, readers[place]) for (rows, _), place in zip(parts, places, strict=True)], key)
+
+
+def _reach(spec: DatasetSpec, container: Container, media_dir: str) -> tuple[str, ...] | None:
+    """Return the folders whose files these rows may name, or None if they are the user's own and may name any."""
+    if spec.hub is not None and not os.path.exists(spec.hub):
+        return (*hub_folders(), *([spec.media_dir] if spec.media_dir else []))
+    is_remote = is_url(container.name) and not container.name.startswith("file://")
+    return (split_query(media_dir)[0],) if is_remote else None
 
 
 def _with_transform(
     content: str, spec: DatasetSpec, transform: UserFunction, rows: Container, cache_dir: Path
 ) -> str | None:
-    """Add the transform's code to a digest, and some of its results, which show much of what the code does not."""
-    if (code := code_digest(transform.function, lambda path: DataFile.identify(path, cache_dir).digest)) is None:
+    if (code := code_digest(transform.function, cache_dir)) is None:
         log.warning(
-            f"Dataset {spec.name!r} is indexed anew in every run, since its {transform} uses an object that is very "
-            "large or cannot be pickled, so a change to it would go unnoticed. Make that object in a function under "
-            "functools.cache."
+            f"Dataset {spec.name!r} is indexed anew in every run, since the source of its {transform} cannot be read, "
+            "so a change to it would go unnoticed. Define it in a file."
         )
     return code and digest(content, code, rows_digest(rows, spec))
 

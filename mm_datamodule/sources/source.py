@@ -10,12 +10,12 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any, TypeAlias
 
-from mm_datamodule.errors import BadSampleError
-from mm_datamodule.mixture.spec import DatasetSpec
+from mm_datamodule.errors import AmbiguousRowError, BadSampleError, DataError
+from mm_datamodule.mixture.spec import DatasetSpec, where_option_goes
 from mm_datamodule.sources.containers.base import AmendedRow, Container
 from mm_datamodule.sources.parsing.token_fields import TokenColumns
 from mm_datamodule.sources.parsing.whole_table import WHOLE_TABLE, is_a_whole_table
-from mm_datamodule.sources.user_code.transform import RowReader
+from mm_datamodule.sources.row_reader import RowReader
 from mm_datamodule.storage.files import is_url
 from mm_datamodule.storage.prefetch import Request
 from mm_datamodule.types.conversation import EncodedRow, ParsedRow
@@ -74,6 +74,8 @@ class Source:
         stored = container.read(row_in_container)
         try:
             parsed = reader.read(stored, int(row) + self.spec.skip)
+        except AmbiguousRowError as error:
+            raise self._stop_at(row, error) from None
         except BadSampleError as error:
             if type(error) is BadSampleError and len(container) == 1 and is_a_whole_table(stored):
                 raise BadSampleError(WHOLE_TABLE) from error
@@ -81,6 +83,10 @@ class Source:
         if parsed is not None and isinstance(stored, AmendedRow):
             return replace(parsed, notices=parsed.notices + stored.notices)
         return parsed
+
+    def _stop_at(self, row: int, error: AmbiguousRowError) -> DataError:
+        file, number = self.locate(row)
+        return DataError(f"Dataset {self.spec.name!r}: {file}, row {number}: {error}\n{where_option_goes('ignore')}")
 
     def _find(self, row: int) -> tuple[Container, RowReader, int]:
         if not 0 <= row < len(self):

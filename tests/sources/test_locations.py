@@ -39,6 +39,7 @@ def found(tmp_path):
         ("train/0.tar test/0.tar", "*/*.tar", "train", "train/0.tar"),
         ("train/0.tar test/0.tar", "test/*.tar", "test", "test/0.tar"),
         ("a.jsonl", "a.jsonl", "train", "a.jsonl"),
+        ("train/0.tar val/0.tar", "{train,val}/*.tar", None, "train/0.tar val/0.tar"),
     ],
 )
 def test_a_path_names_files_in_a_fixed_order(found, names, path, split, expected):
@@ -56,6 +57,8 @@ def test_a_path_names_files_in_a_fixed_order(found, names, path, split, expected
         *((f"a.jsonl {other}", "", None, f"several kinds.*{other}") for other in ("x/b.csv", "b.txt", "b.jsonl.lz4")),
         ("metadata.csv x/more.csv", "", None, "several kinds"),
         ("a.jsonl a.jsonl.gz", "", None, "may hold the same rows"),
+        ("train-0.parquet test-0.parquet", "*.parquet", None, "reaches the splits"),
+        ("train/0.tar val/0.tar", "*", None, "reaches the splits"),
         ("a.jsonl eval/a.jsonl", "", None, "Set `split`"),
         ("train.jsonl more.jsonl test.jsonl", "", "train", "more.jsonl names no split"),
         ("train.jsonl test.jsonl", "", None, "Set `split`"),

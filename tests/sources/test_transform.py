@@ -6,9 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
-import threading
 from collections import Counter
-from functools import partial
 
 import numpy as np
 import pytest
@@ -39,7 +37,7 @@ def texts(source):
     return [row and ["".join(message.parts) for message in row.messages] for row in rows]
 
 
-def test_a_rows_result_depends_on_its_place_in_the_data_alone(opened):
+def test_a_rows_result_depends_on_what_it_says_alone(opened):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(ROWS)
@@ -51,6 +49,27 @@ def test_a_rows_result_depends_on_its_place_in_the_data_alone(opened):
     assert texts(opened(transform=ask, dataset=ROWS)) == whole
     assert texts(opened(transform=ask, dataset=Stream(), skip=3)) == whole[3:]
     assert texts(pickle.loads(pickle.dumps(opened(transform=ask)))) == whole
+    assert texts(opened(transform=ask, dataset=[row | {"unread": 1} for row in reversed(ROWS)])) == whole[::-1]
+
+
+@pytest.mark.parametrize("kept", [range(20), range(40, 60), range(80, 100)])
+def test_a_transform_that_drops_rows_at_random_keeps_its_share_and_the_same_rows(opened, kept):
+    def thin(row, rng):
+        return {"text": row["word"]} if int(100 * rng.random()) in kept else None
+
+    whole = texts(opened(transform=thin))
+    assert 25 < sum(map(bool, whole)) < 55
+    moved = [row | {"unread": 1} for row in reversed(ROWS)]
+    assert texts(opened(transform=thin, dataset=moved, ignore=["unread"] * (kept[0] == 40))) == whole[::-1]
+
+
+def test_rows_that_are_made_of_draws_alone_differ_and_do_not_follow_their_place(opened):
+    def invent(row, rng):
+        return {"text": str(rng.random())}
+
+    whole = texts(opened(transform=invent))
+    assert len({row[0] for row in whole}) == 200
+    assert texts(opened(transform=invent, dataset=ROWS[::-1])) == whole[::-1]
 
 
 def test_columns_and_filters_read_what_the_transform_returns_and_rows_in_memory_stay_as_they_are(opened):
@@ -67,7 +86,7 @@ def test_columns_and_filters_read_what_the_transform_returns_and_rows_in_memory_
 
 
 def test_each_row_gets_one_text_of_a_list_and_the_two_lists_are_drawn_apart(opened):
-    rows = [chat("Q", "A")] * 600
+    rows = [chat("Q", f"A{number}") for number in range(600)]
     source = opened(rows, prefix=["a ", "b ", ""], system_prompt=["x", "y", None])
     drawn = Counter((row[0] if len(row) == 3 else None, row[-2]) for row in texts(source))
     assert drawn.keys() == set(itertools.product(["x", "y", None], ["a Q", "b Q", "Q"]))
@@ -75,44 +94,48 @@ def test_each_row_gets_one_text_of_a_list_and_the_two_lists_are_drawn_apart(open
     assert [row[-2] for row in texts(opened(rows, prefix=["a ", "b ", ""], skip=9))] == [
         row[-2] for row in texts(source)[9:]
     ]
+    moved = [row | {"id": number} for number, row in enumerate(reversed(rows))]
+    assert texts(opened(moved, prefix=["a ", "b ", ""], system_prompt=["x", "y", None])) == texts(source)[::-1]
     assert opened(rows, prefix=["b ", "a ", ""], system_prompt=["x", "y", None]).key != source.key
     assert opened(rows, prefix=["a "]).key == opened(rows, prefix="a ").key
 
 
+def test_the_images_of_one_class_get_all_the_prompts_wherever_their_folder_lies(opened, tmp_path):
+    def prompts(folder):
+        (tmp_path / folder).mkdir()
+        source = opened(rows, prefix=["a", "b", "c"], media_dir=str(tmp_path / folder))
+        return [row.messages[0].parts[-1] for _, row in source.stream(0, 1)]
+
+    rows = [{"image": f"{number}/image.png", "caption": "cat"} for number in range(90)]
+    first = prompts("here")
+    assert first == prompts("there")
+    assert min(map(first.count, "abc")) > 15
+
+
 MODULE = """
-import functools, json, re
-import helpers
-LIMIT, KEPT, PATTERN = 1000, {"a", "b", "c"}, re.compile("x+")
+import functools, helpers
 TABLE = "FOLDER/table.json"
-UNUSED = 1
 
-@functools.cache
-def table():
-    return json.load(open(TABLE))
+def unusual():
+    return "unusual"
 
-class Base:
-    def word(self, row):
-        return "usual"
-
-class Asker(Base):
+class Asker:
     def __init__(self, rare):
         self.rare = rare
 
-    def __call__(self, row, rng, fallback="default"):
-        from imported_late import late
-        if row["number"] > LIMIT and row["word"] in KEPT:  # no row comes here, so the results show no edit
-            return {"text": [self.rare(), fallback, table(), helpers.tidy(row), PATTERN, late(), "constant"]}
+    def __call__(self, row, rng, fallback):
+        if row["number"] > 1000:  # no row comes here, so the results show no edit
+            return {"text": [self.rare(), unusual(), fallback, open(TABLE).read(), helpers.tidy(row)]}
         return {"question": "?", "answer": row["word"]}
 
 def closing_over(word):
     return lambda: word
 
-transform = functools.partial(Asker(closing_over("closure")), fallback="bound")
+transform = functools.partial(Asker(closing_over(helpers.CLOSED)), fallback=helpers.BOUND)
 """
 FILES = {
     "rows_code.py": MODULE,
-    "helpers.py": "def tidy(row):\n    return 'helper'\ndef other():\n    return 'unreached'\n",
-    "imported_late.py": "def late():\n    return 'later'\n",
+    "helpers.py": "CLOSED, BOUND = {'a', 'b', 'closure'}, 'bound'\ndef tidy(row):\n    return 'helper'\n",
     "table.json": '{"cat": "Katze"}',
 }
 
@@ -122,25 +145,40 @@ def key_after(opened, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
-    def key(old="FOLDER", new="FOLDER"):
+    def key(old="FOLDER", new="FOLDER", **options):
         assert any(old in text for text in FILES.values())
         for name, text in FILES.items():
             (tmp_path / name).write_text(text.replace(old, new).replace("FOLDER", str(tmp_path)))
             monkeypatch.delitem(sys.modules, name.removesuffix(".py"), raising=False)
-        return opened(transform="rows_code.transform").key
+        return opened(transform="rows_code.transform", **options).key
 
     return key
 
 
-def test_the_index_is_rebuilt_after_any_edit_that_the_transform_can_reach_and_after_no_other(key_after):
+def test_the_key_follows_the_source_file_the_bound_values_and_the_version(key_after):
     usual = key_after()
     assert usual is not None
-    reached = ["1000", '"c"', "x+", "Katze", "usual", "constant", "closure", "bound", "default", "'helper'", "later"]
-    for old in reached:
+    for old in ["1000", '"unusual"', "Katze", "'closure'", "'bound'"]:
         assert key_after(old, old[:-1] + "9" + old[-1]) != usual, old
-    assert key_after("> LIMIT", ">= LIMIT") != usual
-    for old, new in [("UNUSED = 1", "UNUSED = 2\n\n"), ("no row comes", "nothing comes"), ("unreached", "other")]:
-        assert key_after(old, new) == usual, old
+    assert key_after("'helper'", "'other'") == usual
+    assert len({usual, key_after(version="1"), key_after(version="2")}) == 3
+
+
+def test_the_key_follows_keep_and_group_by_and_not_exclude(opened, tmp_path):
+    (tmp_path / "ids.txt").touch()
+    options = [{}, {"exclude": str(tmp_path / "ids.txt")}, {"keep": ["number"]}, {"group_by": "number"}]
+    usual, *others = (opened(columns={"text": "word"}, **one).key for one in options)
+    assert [key == usual for key in others] == [True, False, False]
+
+
+def test_a_transform_may_use_a_tokenizer(opened, tiny_model):
+    from transformers import AutoTokenizer
+
+    def counting(tokenizer):
+        return lambda row, rng: {"text": str(len(tokenizer(row["word"]).input_ids))}
+
+    first, second = (opened(transform=counting(AutoTokenizer.from_pretrained(tiny_model("llava")))) for _ in range(2))
+    assert first.key == second.key is not None
 
 
 @pytest.mark.slow
@@ -161,19 +199,12 @@ def test_what_the_code_does_not_show_is_seen_in_the_results_or_leaves_the_index_
     def from_environment(row, rng):
         return {"text": os.getenv("WORD")}
 
-    def with_state(row, rng, state):
-        return {"text": "a"}
-
     keys = []
     for word in ("a", "b", "a"):
         monkeypatch.setenv("WORD", word)
         keys.append(opened(transform=from_environment).key)
     assert keys[0] == keys[2] != keys[1]
-    for make in (np.array, torch.tensor):
-        keys = [opened(transform=partial(with_state, state=make([1, last]))).key for last in (2, 3, 2)]
-        assert keys[0] == keys[2] != keys[1]
-    for state in (threading.Lock(), torch.zeros(()).expand(10**10)):
-        assert opened(transform=partial(with_state, state=state)).key is None
+    assert opened(transform=eval("lambda row, rng: {'text': 'a'}")).key is None
     assert "indexed anew in every run" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """Datasets that are Python objects: a user's own, and Hugging Face's."""
 
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -81,3 +82,12 @@ def open_hub(spec: DatasetSpec, cache_dir: Path) -> tuple[Container, str | None]
         raise DataError(f"Cannot load {spec.hub!r}: {error} Check `hub`, `hub_config` and `split`.") from error
     files = [DataFile.identify(entry["filename"], cache_dir).digest for entry in dataset.cache_files]
     return HuggingFaceRows(dataset, str(spec.hub), spec.limits), digest(repr((files, spec.split))) if files else None
+
+
+def hub_folders() -> tuple[str, ...]:
+    """Return where `datasets` keeps the media files that it has downloaded or unpacked."""
+    from datasets import config
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folders = HF_HUB_CACHE, config.HF_DATASETS_CACHE, config.DOWNLOADED_DATASETS_PATH, config.EXTRACTED_DATASETS_PATH
+    return tuple(resolve(folder) for folder in map(str, folders) for resolve in (os.path.abspath, os.path.realpath))

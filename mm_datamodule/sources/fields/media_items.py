@@ -1,7 +1,6 @@
 """Turning a row's paths, URLs, bytes and base64 into MediaItems. No file is opened here."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,6 +11,7 @@ import fsspec
 
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.media.access import Archive
+from mm_datamodule.media.reach import lies_under
 from mm_datamodule.sources.fields.embedded import decode_base64, is_bare_base64
 from mm_datamodule.sources.fields.item_settings import with_row_settings
 from mm_datamodule.sources.fields.media_values import is_pil_image, media_in
@@ -28,8 +28,6 @@ from mm_datamodule.sources.fields.vocabulary import (
 from mm_datamodule.storage.files import split_query
 from mm_datamodule.types.conversation import MediaItem, MediaKind
 from mm_datamodule.types.text import redacted
-
-_STEP_UP = re.compile(r"(^|[/\\])\.\.($|[/\\?#;])")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +144,7 @@ class MediaResolver:
             text = folder + text.removeprefix("./") + query
             if "://" not in folder:
                 return text
-        if not (self.allow_urls or _lies_under(text, folder)):
+        if not (self.allow_urls or lies_under(text, folder)):
             raise BadSampleError(
                 f"the row names the URL {redacted(text):.200}, which is not under media_dir. Set `allow_urls: true` on "
                 "the dataset to fetch it."
@@ -155,14 +153,6 @@ class MediaResolver:
         if protocol not in fsspec.registry and protocol not in fsspec.available_protocols():
             raise BadSampleError(f"the URL {redacted(text):.200} has an unknown protocol.")
         return text
-
-
-def _lies_under(url: str, folder: str) -> bool:
-    """A server resolves `..`, also if it is percent-encoded, and fsspec reads "a::b" as a chain of URLs."""
-    if not url.startswith(folder):
-        return False
-    below = url.removeprefix(folder)
-    return "::" not in below and not _STEP_UP.search(unquote(below))
 
 
 @lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.sources.finding.folders import files_of_folder, find_matches
-from mm_datamodule.sources.finding.splits import files_of_split
+from mm_datamodule.sources.finding.splits import check_glob_has_one_split, files_of_split
 from mm_datamodule.storage.files import expand_braces, is_url, split_query
 from mm_datamodule.storage.listing import DescribedUrl, look_up_all
 from mm_datamodule.storage.servers import WEB
@@ -26,15 +26,17 @@ def find_files(paths: str | tuple[str, ...], split: str | None, cache_dir: Path 
     ]
     looked_up = look_up_all([pattern for _, patterns in expanded for pattern in patterns if _is_plain_url(pattern)])
     for path, patterns in expanded:
-        named = []
+        named, root = [], os.path.dirname(re.split(r"[*?\[{]", path)[0])
         for pattern in patterns:
-            for match, is_folder in _matches(pattern, looked_up, cache_dir):
+            matches = _matches(pattern, looked_up, cache_dir)
+            if split is None and len(matches) > 1:
+                check_glob_has_one_split([match for match, _ in matches], root, pattern)
+            for match, is_folder in matches:
                 if is_folder:
                     files += files_of_folder(match, split, cache_dir)
                 else:
                     named.append(match)
         if named:
-            root = os.path.dirname(re.split(r"[*?\[{]", path)[0])
             files += named if split is None else files_of_split(named, root, split)
     _check_none_twice(files)
     return files

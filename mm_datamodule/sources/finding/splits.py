@@ -27,7 +27,8 @@ def _split_paths(files: list[str]) -> list[str]:
 
 
 def _splits_named(files: list[str], root: str) -> list[str]:
-    return [split for split in _SPLITS if any(_names_split(name, root, split) for name in files)]
+    names = "\n".join(name.removeprefix(root) for name in files)
+    return [split for split in _SPLITS if _names_split(names, "", split)]
 
 
 def folder_files_of_split(files: list[str], folder: str, split: str | None) -> list[str]:
@@ -54,8 +55,17 @@ def _check_one_split(files: list[str], folder: str) -> None:
         if split != "train" and not all(_names_split(name, folder, split) for name in files):
             raise ConfigError(
                 f"{folder} holds {split!r} files beside others, and reading them all would mix the splits. Set "
-                f"`split` to one of {splits}, or use a glob."
+                f"`split` to one of {splits}, or name the files in `path`."
             )
+
+
+def check_glob_has_one_split(matches: list[str], root: str, pattern: str) -> None:
+    splits = _splits_named(_split_paths(matches), root)
+    if "train" in splits and len(splits) > 1:
+        raise ConfigError(
+            f"{pattern} reaches the splits {splits}, and reading them all would mix them. Set `split` to one, or give "
+            "`path` a glob for each split that you want."
+        )
 
 
 def files_of_split(files: list[str], root: str, split: str) -> list[str]:
