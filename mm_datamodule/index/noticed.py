@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from mm_datamodule.encoding.media.reductions import reduction_lines
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.types.notices import NoticeCounts
 from mm_datamodule.types.text import counted, printable, yaml_list
@@ -16,8 +17,8 @@ _MOST_LISTED = 20
 class Noticed:
     """A notice, with the rows of a dataset that have it."""
 
-    kind: str  # "warning", "unread" or "harmless"
-    text: str  # a warning's sentence, or the name that is unread
+    kind: str  # "warning", "unread", "harmless" or "budget"
+    text: str  # a sentence, or the name that is unread
     place: str  # what that name is, such as "column"
     ignore_as: str  # how `ignore` should spell it, if the name alone would also hide something that is read
     rows: int | None  # how many have it; a stream does not know
@@ -32,6 +33,9 @@ def noticed_in(dataset: OpenDataset, counts: NoticeCounts, *, whole: bool = True
         if notice.kind != "fact":
             file, row = dataset.source.locate(first)
             found.append(Noticed(**notice._asdict(), rows=rows if whole else None, file=file, row=row))
+    for text, first in reduction_lines(counts, whole=whole):
+        file, row = dataset.source.locate(first)
+        found.append(Noticed(kind="budget", text=text, place="", ignore_as="", rows=None, file=file, row=row))
     return tuple(found)
 
 
@@ -56,7 +60,8 @@ def warning_lines(noticed: Sequence[Noticed], locate: Callable[[str, int], str] 
 
 def quiet_line(noticed: Sequence[Noticed]) -> str | None:
     names = list(dict.fromkeys(one.text for one in noticed if one.kind == "harmless"))
-    return f"Not read, and taken for bookkeeping: {', '.join(names[:_MOST_LISTED])}." if names else None
+    sentences = [f"Not read, and taken for bookkeeping: {', '.join(names[:_MOST_LISTED])}."] if names else []
+    return " ".join([*sentences, *(one.text for one in noticed if one.kind == "budget")]) or None
 
 
 class NoticeLog:

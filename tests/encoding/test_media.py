@@ -10,11 +10,11 @@ import transformers
 from mm_datamodule.batching.collators import PackingCollator
 from mm_datamodule.encoding.encoder import EncodeOptions, load_encoder
 from mm_datamodule.encoding.media import items as media
-from mm_datamodule.errors import BadSampleError, ConfigError, MissingMediaError
+from mm_datamodule.errors import BadSampleError, ConfigError, DataError, MissingMediaError
 from mm_datamodule.types.budgets import ImageBudget, VideoBudget
 from mm_datamodule.types.conversation import MediaItem
-from tests import tiny
-from tests.encoding.oracle import chat, encoder_of, image, sound, stock_fields, video
+from tests import rows, tiny
+from tests.encoding.oracle import chat, data_of, encoder_of, first_batch, image, sound, stock_fields, video
 from tests.media_files import frame_number, write_audio, write_image, write_video
 
 WITH_IMAGES = [family for family in tiny.FAMILIES if "image" in tiny.KINDS[family]]
@@ -84,9 +84,67 @@ def test_max_pixels_sets_how_much_of_an_image_is_seen(family, max_pixels, tiles)
     run(family, budgeted)
 
 
-def test_qwens_published_limit_of_16384_tokens_an_image_becomes_1280():
-    processor = changed("qwen2_vl", size={"shortest_edge": 3136, "longest_edge": 12845056})
-    assert 1200 < encode(load_encoder(None, processor=processor), image(1500, 1000)).media_tokens <= 1282
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_omni_moe"])
+def test_qwens_published_limit_for_an_image_becomes_1280_tokens(family):
+    processor = changed(family, size={"shortest_edge": 3136, "longest_edge": 12845056})
+    [layout] = load_encoder(None, processor=processor).measure([chat([image(1800, 1200)], "a")], EncodeOptions())
+    [(start, end, _)] = layout.media_spans
+    assert 1200 < end - start <= 1282
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "mistral3", "internvl"])
+def test_a_samples_images_are_scaled_down_together_to_fit_max_tokens(family):
+    encoder, row = encoder_of(family), chat([image(400, 400), image(400, 300), image(300, 400), "what"], "this")
+    whole = encoder.encode(row, EncodeOptions())
+    assert (
+        encoder.encode(row, EncodeOptions(image=ImageBudget(max_tokens=whole.media_tokens))).layout() == whole.layout()
+    )
+    options = EncodeOptions(image=ImageBudget(max_tokens=whole.media_tokens * 2 // 3))
+    sample = encoder.encode(row, options)
+    assert encoder.measure([row], options) == [sample.layout()]
+    assert len(sample.media) == 3
+    assert sample.media_tokens <= whole.media_tokens * 2 // 3
+    run(family, sample)
+    with pytest.raises(BadSampleError, match=r"image\.max_tokens is 2\."):
+        encoder.encode(row, EncodeOptions(image=ImageBudget(max_tokens=2)))
+
+
+def test_eighty_pages_are_a_bad_row_until_the_budget_that_it_names_is_set(tmp_path, caplog):
+    write_image(tmp_path / "page.png", 168, 224)
+    row, processor = rows.chat("Which page?", "two") | {"images": ["page.png"] * 80}, encoder_of("qwen2_vl").processor
+    with pytest.raises(DataError, match=r"image\.max_tokens"):
+        data_of(tmp_path, processor, [row], 1024, {"on_bad_sample": "skip"}).setup("fit")
+    batch = first_batch(data_of(tmp_path, processor, [row, row], 1024, image={"max_tokens": 960}))
+    assert batch["image_grid_thw"].tolist() == [[1, 6, 4]] * 80  # 3×2 tokens, as 4×3 would be too many
+    assert "shrank 160 images, keeping 12% of the pixels on average" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl"])
+def test_a_long_videos_frames_get_smaller_before_fewer_are_taken(family, tmp_path):
+    item = MediaItem("video", write_video(tmp_path / "long.mp4", 40, 2, 256, 256))
+
+    def grid(**budget):
+        sample = encode(encoder_of(family), item, video=VideoBudget(max_pixels=256**2, **budget))
+        assert sample.media_tokens <= budget.get("max_tokens", 10_000)
+        return sample.media[0].tensors["video_grid_thw"][0].tolist()
+
+    groups, side, _ = grid()
+    smaller = grid(max_tokens=700, min_pixels=96**2)
+    assert smaller[0] == groups == 20
+    assert 8 <= smaller[1] < side
+    fewer = grid(max_tokens=100, min_pixels=96**2)
+    assert 1 < fewer[0] < groups
+    assert fewer[1] == 6
+
+
+def test_setup_says_how_many_videos_the_default_budget_shrank_and_thinned(tmp_path, caplog):
+    write_video(tmp_path / "long.mp4", 40, 2, 448, 448)
+    processor = copy.copy(encoder_of("qwen2_vl").processor)
+    processor.video_processor = type(processor.video_processor)(size={"shortest_edge": 3136, "longest_edge": 602112})
+    batch = first_batch(data_of(tmp_path, processor, [rows.chat("What?", "a") | {"video": "long.mp4"}] * 3, 1300))
+    assert batch["video_grid_thw"].tolist() == [[10, 16, 16]]
+    assert "shrank the frames of 3 videos, keeping 25% of the pixels" in caplog.text
+    assert "thinned 3 videos, keeping 50% of the frames" in caplog.text
 
 
 def test_processor_kwargs_set_the_default_budget(tiny_model):

@@ -30,7 +30,7 @@ from mm_datamodule.types.conversation import Conversation, EndToken, MediaKind, 
 
 TrainOn: TypeAlias = Literal["assistant", "last_answer", "each_answer", "all"]
 _NAME_THE_ANSWER = ". If a column holds it, name that, as in `columns: {target: label}`"
-_MAX_KEPT = 256  # rendered conversations; more than are measured at once
+_MAX_KEPT = 128  # rendered conversations; more than are measured at once
 _FEW_MESSAGES = 8
 _STRUCK_OUT = any_of(["<s>"])  # in HTML, where </s> is no end token
 
@@ -208,10 +208,10 @@ class TextWriter:
             return ends.add(written, _earlier_answers(conversation, chat, rendered)) if ends else written
         if any(message.weight != 1 for message in conversation.messages):
             written = _with_weights(written, conversation, chat, rendered, train_on)
-        answers = _answers(conversation, rendered)
+        answers = _answers(conversation, rendered) if ends else []
         if train_on != "all" and self.tokenizer.merges_at(written.text, start := rendered.answers[-1].start):
             written = written.with_seam(start)
-            answers[-1] = answers[-1][0], (start, rendered.answers[-1].end + len(SEAM))
+            answers = [(message, (first, last + len(SEAM) * (first == start))) for message, (first, last) in answers]
         if ends:
             written = ends.add(written, answers)
         if ends or chat.finder.ends_turns:
