@@ -17,7 +17,8 @@ TokenIds: TypeAlias = Mapping[MediaKind, int | Collection[int]]  # each kind's p
 # A token where one of these is 0 gets no label. TRL's two are then removed, and the others stay for a user's own loss.
 _TRL_MASKS = ("assistant_masks", "completion_mask")
 _MASKED = ("loss", "label", "labels", "target", "answer", "response", "assistant", "completion", "train", "action")
-_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "token_weights")  # masks only if given for each token
+# These are masks only if they are given for each token.
+_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "token_weights", "sample_weight")
 MASKS = (*(f"{what}_{word}" for what in _MASKED for word in ("mask", "masks")), "assistant_tokens_mask", *_WEIGHTS)
 TOKEN_FIELDS = (
     "input_ids",

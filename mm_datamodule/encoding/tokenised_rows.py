@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from mm_datamodule.encoding.fields import MEDIA_FIELDS, TOKEN_FIELDS, masks_in, token_tensors
@@ -9,13 +10,9 @@ from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.fields.vocabulary import is_webdataset_row
 from mm_datamodule.types.conversation import EncodedRow
-from mm_datamodule.types.notices import Notice
+from mm_datamodule.types.notices import WEIGHTED, Notice
 from mm_datamodule.types.sample import IGNORED, Sample
 
-WEIGHTS_NOT_APPLIED = Notice(
-    "a mask holds weights other than 0 and 1. Tokens at 0 get no label and all others count alike, unless your own "
-    "loss reads the weights from the batch."
-)
 _FOR_THE_MODEL = frozenset(TOKEN_FIELDS).union(*MEDIA_FIELDS.values())
 
 
@@ -33,11 +30,11 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
     as_they_are = {name: row.fields[name] for name in row.passed_on if name not in _FOR_THE_MODEL}
     if "loss_mask" in row.passed_on:
         tokens |= token_tensors(row.fields, ["loss_mask"])
-    has_weights = any(((tokens[name] != 0) & (tokens[name] != 1)).any() for name in masks if name in tokens)
-    notices: tuple[Notice, ...] = (WEIGHTS_NOT_APPLIED,) * has_weights
-    if not notices and row.fields.get("labels") is None and tokens["labels"].equal(tokens["input_ids"]):
+    weights = _weights(row.weight, {name: tokens[name] for name in masks if name in tokens}, len(sample))
+    notices: tuple[Notice, ...] = (WEIGHTED,) * bool(weights)
+    if not masks and row.fields.get("labels") is None and tokens["labels"].equal(tokens["input_ids"]):
         others = [name for name in row.token_fields if name in sample.extras]
-        notices = tuple(notice for name in others if (notice := _may_choose_labels(name, tokens[name])))
+        notices += tuple(notice for name in others if (notice := _may_choose_labels(name, tokens[name])))
     sample = replace(sample, tokens=tokens, extras={k: v for k, v in sample.extras.items() if k not in tokens})
     structures = [name for name, value in sample.extras.items() if _is_structure(value)]
     spread = "json" if is_webdataset_row(row.fields) else None
@@ -46,8 +43,19 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
         return _as_prompt(sample), ()
     if not sample.label_tokens:
         raise BadSampleError("the row has no token to train on.")
-    weights = ((0, len(sample), row.weight),) * (row.weight != 1)
     return replace(sample, extras=sample.extras | as_they_are, weights=weights), (*notices, *unread)
+
+
+def _weights(weight: float, masks: dict[str, Tensor], length: int) -> tuple[tuple[int, int, float], ...]:
+    """Return the spans whose weight is not 1. A mask's values other than 0 multiply the row's weight."""
+    weights = torch.full((length,), weight, dtype=torch.float64)
+    for name, mask in masks.items():
+        if not (mask.isfinite() & (mask >= 0)).all():
+            raise BadSampleError(f"its {name} holds a weight that is no number of at least 0. Mend it.")
+        weights *= mask.double().masked_fill(mask == 0, 1)
+    values, counts = weights.unique_consecutive(return_counts=True)
+    spans = zip(counts.cumsum(0).tolist(), counts.tolist(), values.tolist(), strict=True)
+    return tuple((end - count, end, value) for end, count, value in spans if value != 1)
 
 
 def _token_field(row: EncodedRow, name: str) -> dict[str, Tensor]:

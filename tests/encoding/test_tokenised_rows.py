@@ -60,9 +60,12 @@ def test_a_users_collator_gets_the_labels_that_a_mask_leaves(tmp_path):
     assert batch["labels"].tolist() == [[-100, -100, 6, 7]]
 
 
-def test_weights_in_a_mask_get_a_warning(tmp_path, caplog):
-    data_of(tmp_path, None, [{"input_ids": IDS, "loss_mask": [0, 0.5, 1, 2]}]).setup("fit")
-    assert "weights other than 0 and 1" in caplog.text
+@pytest.mark.parametrize("name", ["loss_mask", "loss_weight", "token_weights"])
+def test_weights_for_each_token_are_applied(tmp_path, name):
+    data = data_of(tmp_path, None, [{"input_ids": [*IDS, 8], name: [1, 0.5, 0, 1, 2], "sample_weight": 3}])
+    first_batch(data)
+    assert data.batch_info(0).has_weights
+    assert data.batch_info(0).samples[0].label_weights == ((1, 1.5), (1, 3), (1, 6))
 
 
 def rows_with_fields():
