@@ -10,7 +10,9 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 HIDDEN = "REDACTED"
 # A password may hold a slash. On the web a lone user is often a token, but Azure's `container@account` is no secret.
-_LOGIN = re.compile(r"(?<=://)(?:[^\s/]*:[^\s/]*|[^\s/:@\[]+:(?!\d*/)[^\s@?]+)@|(?:(?<=http://)|(?<=https://))[^\s/]+@")
+_LOGIN = re.compile(
+    r"(?<=://)(?:[^\s/:]*:[^\s/]*|[^\s/:@\[]+:(?!\d*/)[^\s@?]{1,256})@|(?:(?<=http://)|(?<=https://))[^\s/]+@"
+)
 # A query ends before a sentence's punctuation, and before a mixture's `*`, `#` or `+`. A `+` inside base64 goes on.
 _MORE_BASE64 = r"\+[A-Za-z0-9+/%=]*(?:[A-Z/%=][a-z0-9]*|(?=&))(?![\w/-]|[.:][\w/])"
 _PARAMETER = rf"""[\w.%~-]+=[^\s&#*+'"<>]*(?:{_MORE_BASE64})?(?<![,.:;)])"""
