@@ -35,7 +35,7 @@ MEANINGS: dict[str, tuple[str, ...]] = {
         "label": "label correct",  # likewise; in a row with no choices, it is a rating
         "rating": "kto_tag is_correct desirable is_desirable",  # false marks an answer to avoid
         "loss_weight": "loss_weight loss_scale sample_weight example_weight",
-        "weight": "weight",  # may be a loss weight, or that of a patient
+        "weight": "weight weights",  # may be a loss weight, or that of a patient
         "split": "split data_split dataset_split split_name set set_name partition",
         "request": "request body params tool_config",  # an object in which an API's log holds the messages or tools
         # These are often part of the prompt, and often something else, so only `columns` has them read.

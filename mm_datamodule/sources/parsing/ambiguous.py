@@ -42,10 +42,12 @@ def check_ambiguous(row: TrackedRow, unread: Sequence[str], turns: Sequence[Turn
 
 
 def check_weight(row: TrackedRow) -> None:
-    column = row.column("weight")
-    if column and column not in row.read and as_loss_weight(row[column]) not in (None, 1):
+    if (column := row.column("weight")) is None or column in row.read:
+        return
+    is_for_each_token = "input_ids" in row and (isinstance(row[column], list) or getattr(row[column], "ndim", 0) > 0)
+    if is_for_each_token or as_loss_weight(row[column]) not in (None, 1):
         raise AmbiguousRowError(
-            f"its {column} is {row[column]}, which may or may not be a loss weight. If it is, set "
+            f"its {column} is {row[column]!s:.80}, which may or may not be a loss weight. If it is, set "
             f"{_setting(_free_name('loss_weight', row), column)}. If not, set `ignore: [row.{column}]`."
         )
 
