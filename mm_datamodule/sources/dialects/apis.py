@@ -26,13 +26,15 @@ _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "paramete
 
 
 def without_request(stored: Mapping[str, Any], meanings: Mapping[str, tuple[str, ...]]) -> dict[str, Any] | None:
-    """Return a log's row with the keys of its request as columns. Any other row gives None."""
+    """Return an API's row with the keys of its request as columns, under our names. Any other row gives None."""
     if "request" not in meanings and type(stored.get("input")) is str and type(stored.get("response")) is not dict:
         return None
     row = dict(stored)
     for column in (*meanings.get("request", ()), "input"):
         if isinstance(row.get(column), Mapping) and first_key(row[column], ("messages", "contents", "input", "tools")):
             row |= row.pop(column)
+    if _is_list_of_objects(row.get("contents")) and "parts" in row["contents"][0]:  # Gemini's messages
+        row["messages"] = row.pop("contents")
     # The Responses API calls the messages `input`, and the system prompt `instructions`.
     if _is_list_of_objects(row.get("input")) or ("input" in row and isinstance(row.get("response"), Mapping)):
         if not first_key(row, ("messages",)):
@@ -81,7 +83,9 @@ def read_tools(value: Any, limits: Limits) -> list[Mapping[str, Any]]:
         elif first_key(tool, _TOOL_LISTS):
             tools += read_tools(tool, limits)
         else:
-            function = {key: entry for key, entry in tool.items() if key != "cache_control" and entry != "function"}
+            function = {key: entry for key, entry in tool.items() if key != "cache_control"}
+            if function.get("type") == "function":
+                del function["type"]
             if key := first_key(function, _SCHEMA_KEYS):
                 schema = function.pop(key)
                 function["parameters"] = schema.get("json", schema) if isinstance(schema, Mapping) else schema
@@ -140,12 +144,13 @@ def _typed(entry: Mapping[str, Any]) -> Mapping[str, Any]:
         if key in _CALLS | _RESULTS | _OPAQUE:
             return {**inner, "type": key}
         if key == "reasoning_content":
-            return {"type": "thinking", **(inner.get("reasoning_text") or {})}
+            return {"type": "thinking", "text": system_text(inner.get("reasoning_text"))}
         if key in ("inline_data", "file_data"):
             kind = str(inner.pop("mime_type", "")).partition("/")[0]
             return {"type": kind, "url": inner.pop("file_uri", None), **inner, **others}
         if key in KIND_OF_TAG and isinstance(source := inner.get("source"), Mapping):
-            return {"type": key, "url": source.get("bytes") or source.get("s3Location", {}).get("uri")}
+            place = first_of(source, ("bytes", "s3Location"))
+            return {"type": key, "url": place.get("uri") if isinstance(place, Mapping) else place}
     return part if "text" in part and "thoughtSignature" in entry else entry
 
 

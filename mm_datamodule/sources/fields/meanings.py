@@ -16,7 +16,7 @@ FROM_0, FROM_1, BY_TEXT = COUNTINGS = ("choice_from_0", "choice_from_1", "choice
 MEANINGS: dict[str, tuple[str, ...]] = {
     meaning: tuple(names.split())
     for meaning, names in {
-        "messages": " ".join(CHAT_COLUMNS) + " contents",
+        "messages": " ".join(CHAT_COLUMNS),
         "texts": "texts",
         "caption": "caption",
         "system": "system system_prompt system_message system_instruction system_msg system_content sys_prompt",
@@ -37,7 +37,7 @@ MEANINGS: dict[str, tuple[str, ...]] = {
         "loss_weight": "loss_weight loss_scale sample_weight example_weight",
         "weight": "weight weights",  # may be a loss weight, or that of a patient
         "split": "split data_split dataset_split split_name set set_name partition",
-        "request": "request body params tool_config",  # an object in which an API's log holds the messages or tools
+        "request": "request body params tool_config contents",  # where an API may hold the messages or the tools
         # These are often part of the prompt, and often something else, so only `columns` has them read.
         "other_input": "instructions input_text inputs document documents background evidence ctx table scenario",
     }.items()

@@ -1,7 +1,7 @@
 """Columns that say how a row is to be trained on: weights, ratings, and the two sides of a preference pair."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Literal
 
@@ -63,14 +63,15 @@ def refuse_preferences(row: TrackedRow) -> None:
         row.refuse(f'{cause} To learn from pairs, set objective="preference".', "row", *columns)
 
 
-def check_ratings(row: TrackedRow, answer: str, filtered: Collection[str]) -> None:
-    """Refuse an answer that is rated as one to avoid. A label may also be the answer, or its number among choices."""
+def check_ratings(row: TrackedRow, answer: str, filtered: Collection[str], has_classes: Callable[[str], bool]) -> None:
+    """Refuse an answer that is rated as one to avoid. A label may instead be the answer, a choice or a class."""
     labels = () if row.has_choices or as_flag(answer) is not None else row.meanings.get("label", ())
     for column in (*labels, *row.meanings.get("rating", ())):
         rating = class_name(row.get(column))
+        is_bad = as_flag(rating) is False or str(rating).lower() in _BAD_RATINGS
         if as_flag(rating):
             row.read.add(column)
-        elif column not in filtered and (as_flag(rating) is False or str(rating).lower() in _BAD_RATINGS):
+        elif is_bad and column not in filtered and not has_classes(column):
             wanted = f"{{not_in: [{in_yaml(rating)}]}}" if as_flag(rating) is None else "true"
             cause = (
                 f"its {column} is {str(rating).lower()}, which in preference data marks an answer to avoid. Choose "

@@ -82,8 +82,8 @@ def texts_in(value: Any, *, numbers: bool = False) -> list[str]:
     """Return the texts that are not blank within a value, at any depth. Keys, roles and types do not count."""
     if isinstance(value, str):
         return [] if is_missing(value) else [value]
-    if type(value) in (int, float) and not numbers:
-        return []
+    if not numbers and type(value[0] if type(value) is list and value else value) in (int, float):
+        return []  # spares a walk over embeddings and token ids
     if isinstance(value, list | tuple | Mapping):
         entries = [value[key] for key in value if key not in _MARKS] if isinstance(value, Mapping) else value
         return [text for entry in entries for text in texts_in(entry, numbers=numbers)]

@@ -30,6 +30,7 @@ from mm_datamodule.types.class_label import ClassLabel
 
 _ADDED = frozenset({"system", "passage", "choices", "option", "reasoning"})
 
+_EFFORTS = ("on", "off", "true", "false", "none", "minimal", "low", "medium", "high")  # these say how much to reason
 _OPENING_TAGS = re.compile(rf"(?:{TAG.pattern}\s*)*")
 
 
@@ -40,7 +41,8 @@ def add_columns(turns: list[Turn], row: TrackedRow, spec: DatasetSpec, dataset: 
     _add_system_prompt(turns, row, spec.system_prompt)
     questions = [turn for turn in turns if turn.role == "user"]
     if questions and (has_two_prompts or "passage" in row.meanings):
-        _add_before(questions[0], _instruction(row) + _passages(row), turns)
+        passages = [text for column in row.meanings.get("passage", ()) for text in _take_texts(row, column)]
+        _add_before(questions[0], _instruction(row) + passages, turns)
     if questions and (choices := _choices(row, spec)):
         if not are_written_in("".join(questions[-1].texts()), choices):
             questions[-1].parts.append("\n" * any(questions[-1].texts()) + as_lines(choices))
@@ -65,16 +67,14 @@ def _instruction(row: TrackedRow) -> list[str]:
     return [row.take((column,))]
 
 
-def _passages(row: TrackedRow) -> list[str]:
-    """Read texts and lists of texts. The texts within any other structure are read if `columns` names it."""
-    passages = []
-    for column in row.meanings.get("passage", ()):
-        value = row.get(column)
-        is_text = all(isinstance(entry, str) for entry in (value if isinstance(value, list) else [value]))
-        if column in row.named or (is_text and not any(media_in(value))):
-            row.read.add(column)
-            passages += texts_in(value)
-    return passages
+def _take_texts(row: TrackedRow, column: str) -> list[str]:
+    """Read a text or a list of texts. The texts within any other structure are read if `columns` names it."""
+    value = row.get(column)
+    is_text = all(isinstance(entry, str) for entry in (value if isinstance(value, list) else [value]))
+    if column not in row.named and (not is_text or any(media_in(value))):
+        return []
+    row.read.add(column)
+    return texts_in(value)
 
 
 def _add_before(question: Turn, texts: list[str], turns: list[Turn]) -> None:
@@ -106,6 +106,9 @@ def _answer_by_letter(turns: list[Turn], choices: dict[str, str], row: TrackedRo
     if isinstance(stored, ClassLabel) and answer.upper() not in choices and answer not in choices.values():
         answer, column = str(int(stored)), FROM_0
     if (number := as_whole_number(answer)) is None:
+        is_a_choice = "" in choices or answer.lower() in choices or answer in choices.values()
+        if re.fullmatch("[A-Z]", answer) and not is_a_choice:
+            raise BadSampleError(f"its answer is {answer}, and its choices are only {', '.join(choices)}.")
         return
     possible = readings(answer, choices)
     if not possible and number == -1:  # as test sets say that there is no answer
@@ -131,7 +134,7 @@ def _only_reading(possible: dict[str, str], answer: str, column: str, dataset: W
 
 def _add_reasoning(answer: Turn, row: TrackedRow) -> None:
     column = row.column("reasoning")
-    if column and isinstance(row[column], str) and "reasoning_content" not in answer.extras:
-        reasoning = row.take((column,))
-        if not is_within(reasoning, answer.texts()):
+    if column and "reasoning_content" not in answer.extras and str(row[column]).lower() not in _EFFORTS:
+        reasoning = "\n".join(_take_texts(row, column))
+        if reasoning and not is_within(reasoning, answer.texts()):
             answer.extras["reasoning_content"] = reasoning

@@ -26,6 +26,7 @@ _PROSE = re.compile(
     r"|[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]{6}",  # or a phrase in a script that has no spaces
     re.DOTALL,
 )
+_CHARACTERS_JUDGED = 2000
 _MOST_TEMPLATE_CHARACTERS = 400  # Alpaca's template has about 200
 
 
@@ -66,12 +67,16 @@ def _is_ambiguous(column: str, row: TrackedRow, turns: Sequence[Turn]) -> bool:
         texts = texts_in(value, numbers=meaning in ("choices", "option") and not isinstance(value, dict))
         # The model is to see an input before it answers, so it is not enough that the last answer has it.
         known = [text for turn in turns[: -1 if turns[-1].role == "assistant" else None] for text in turn.texts()]
-    elif (row.has_messages and meaning == "option") or not (texts := list(filter(_PROSE.search, texts_in(value)))):
+    elif (row.has_messages and meaning == "option") or not (texts := list(filter(_is_prose, texts_in(value)))):
         return False
     else:
         known = [text for turn in turns for text in (*turn.texts(), turn.extras.get("reasoning_content", ""))]
         known += [text for name in row.read for text in texts_in(row.get(name))]
     return any(not is_within(text, known) and not _is_the_sample_in_a_template(text, turns) for text in texts)
+
+
+def _is_prose(text: str) -> bool:
+    return bool(_PROSE.search(text, 0, _CHARACTERS_JUDGED))
 
 
 def _is_the_sample_in_a_template(text: str, turns: Sequence[Turn]) -> bool:

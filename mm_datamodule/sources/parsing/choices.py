@@ -9,12 +9,12 @@ from typing import Any
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.sources.fields.meanings import BY_TEXT, FROM_0, FROM_1
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
-from mm_datamodule.sources.fields.values import as_text, describe, first_of, is_missing, structure_in
+from mm_datamodule.sources.fields.values import as_text, describe, first_key, first_of, is_missing, structure_in
 from mm_datamodule.types.budgets import Limits
 
 _LETTERS = ["".join(letters) for length in (1, 2) for letters in product(ascii_uppercase, repeat=length)]
 _LABEL_KEYS, _TEXT_KEYS = ("label", "key"), ("text", "value", "content")
-_LABEL = re.compile(r"[A-Za-z]|\d{1,2}")
+_LABEL = re.compile(r"[A-Za-z]?|[A-Z]{2}|\d{1,3}")
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,9})(?:\.0)?", re.ASCII)
 _FIRST_NUMBER = {FROM_0: 0, FROM_1: 1}
 
@@ -53,10 +53,10 @@ def _by_label(value: Any) -> dict[str, Any]:
         labels, texts = list(value), list(value.values())
     elif isinstance(value, list | tuple) and all(isinstance(entry, Mapping) for entry in value):
         labels = [first_of(entry, _LABEL_KEYS) or letter for entry, letter in zip(value, _LETTERS, strict=False)]
-        texts = [first_of(entry, _TEXT_KEYS) or entry for entry in value]
+        texts = [entry.get(first_key(entry, _TEXT_KEYS), entry) for entry in value]
     else:
         return {}
-    if not isinstance(labels, list) or not all(label == "" or _LABEL.fullmatch(str(label)) for label in labels[:26]):
+    if not isinstance(labels, list) or not all(_LABEL.fullmatch(str(label)) for label in labels):
         return {}
     return dict(zip(map(str, labels), texts, strict=False))
 

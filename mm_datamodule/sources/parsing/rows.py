@@ -148,8 +148,8 @@ class RowParser:
         self._check_empty_turns(turns, row)
         if spec.system_prompt or len(row.meanings) > 1:
             add_columns(turns, row, spec, self._dataset)
-        if "label" in row.meanings or "rating" in row.meanings:
-            check_ratings(row, "".join(turns[-1].texts()), self._filtered)
+        if ("label" in row.meanings or "rating" in row.meanings) and turns[-1].role == "assistant":
+            check_ratings(row, "".join(turns[-1].texts()), self._filtered, self._dataset.has_classes)
         tools = self._tools(row) if "tools" in row.meanings else ()
         objects = row.take(("objects",)) if "objects" in row else None
         conversation = Conversation(self._messages(turns, listed, row), tools, notices=tuple(row.notices))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from mm_datamodule.errors import AmbiguousRowError, BadSampleError
 from mm_datamodule.mixture.spec import DatasetSpec
+from mm_datamodule.mixture.values import as_number
 from mm_datamodule.sources.dialects import read_options, read_turns
 from mm_datamodule.sources.dialects.question_answer import answer_column, answer_text
 from mm_datamodule.sources.fields.meanings import COUNTINGS
@@ -21,6 +22,7 @@ from mm_datamodule.sources.fields.tracked_row import TrackedRow
 from mm_datamodule.sources.fields.values import in_yaml
 from mm_datamodule.sources.parsing.choices import read_choices, readings
 from mm_datamodule.sources.parsing.columns import ColumnChooser, as_mapping
+from mm_datamodule.types.checks import is_number
 from mm_datamodule.types.class_label import class_name
 from mm_datamodule.types.text import yaml_list
 
@@ -44,6 +46,7 @@ class WholeDataset:
         """`containers` give the rows as any transform returns them."""
         self._spec, self._containers = spec, containers
         self._chooser = ColumnChooser(spec)
+        self._has_classes: dict[str, bool] = {}
         self._first_splits: dict[str, _Split] = {}
 
     @cached_property
@@ -70,6 +73,13 @@ class WholeDataset:
                 if any(text.strip() for turn in turns if turn.role == "user" for text in turn.texts()):
                     return True
         return False
+
+    def has_classes(self, column: str) -> bool:
+        """Whether the column has numbers above 1, so that its 0 is a class and no verdict."""
+        if column not in self._has_classes:
+            values = (as_number(row.get(column)) for row in islice(self._rows(), _SPREAD_ROWS))
+            self._has_classes[column] = any(is_number(value) and value > 1 for value in values)
+        return self._has_classes[column]
 
     def check_split(self, row: TrackedRow, column: str) -> None:
         """Stop if this row is for training and the first that names a split is not, or the other way round."""
