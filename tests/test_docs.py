@@ -16,7 +16,7 @@ from lightning import Trainer
 from mm_datamodule import FineTuner, MultimodalDataModule, PreferenceTuner
 from mm_datamodule.cli.main import main
 from mm_datamodule.encoding import families
-from mm_datamodule.errors import BadSampleError
+from mm_datamodule.errors import AmbiguousRowError, BadSampleError
 from mm_datamodule.mixture import DatasetSpec, Registry, options, resolve_mixture
 from mm_datamodule.sources.parsing.columns import check_column_names
 from mm_datamodule.sources.parsing.rows import RowParser
@@ -130,7 +130,7 @@ def complaints(row, spec):
     is_pair = any("rejected" in column for column in row)
     try:
         parsed = RowParser(replace(spec, filters=(), reads="pairs" if is_pair else "answers"), "/data").parse(row)
-    except BadSampleError as error:
+    except (BadSampleError, AmbiguousRowError) as error:
         return [str(error)]
     return [notice.text for notice in parsed.notices if notice.kind in ("warning", "unread")]
 

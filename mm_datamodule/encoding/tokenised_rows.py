@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mm_datamodule.encoding.fields import MEDIA_FIELDS, TOKEN_FIELDS, masks_in, token_tensors
 from mm_datamodule.encoding.rules import BatchRules
-from mm_datamodule.errors import BadSampleError
+from mm_datamodule.errors import AmbiguousRowError, BadSampleError
 from mm_datamodule.sources.fields.vocabulary import is_webdataset_row
 from mm_datamodule.types.conversation import EncodedRow
 from mm_datamodule.types.notices import WEIGHTED, Notice
@@ -31,10 +31,10 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
     if "loss_mask" in row.passed_on:
         tokens |= token_tensors(row.fields, ["loss_mask"])
     weights = _weights(row.weight, {name: tokens[name] for name in masks if name in tokens}, len(sample))
-    notices: tuple[Notice, ...] = (WEIGHTED,) * bool(weights)
-    if not masks and row.fields.get("labels") is None and tokens["labels"].equal(tokens["input_ids"]):
-        others = [name for name in row.token_fields if name in sample.extras]
-        notices += tuple(notice for name in others if (notice := _may_choose_labels(name, tokens[name])))
+    if not masks and not prompt and row.fields.get("labels") is None and tokens["labels"].equal(tokens["input_ids"]):
+        for name in row.token_fields:
+            if name in sample.extras:
+                _check_chooses_no_labels(name, tokens[name])
     sample = replace(sample, tokens=tokens, extras={k: v for k, v in sample.extras.items() if k not in tokens})
     structures = [name for name, value in sample.extras.items() if _is_structure(value)]
     spread = "json" if is_webdataset_row(row.fields) else None
@@ -43,7 +43,10 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
         return _as_prompt(sample), ()
     if not sample.label_tokens:
         raise BadSampleError("the row has no token to train on.")
-    return replace(sample, extras=sample.extras | as_they_are, weights=weights), (*notices, *unread)
+    return replace(sample, extras=sample.extras | as_they_are, weights=weights), (
+        WEIGHTED,
+        *unread,
+    ) if weights else tuple(unread)
 
 
 def _weights(weight: float, masks: dict[str, Tensor], length: int) -> tuple[tuple[int, int, float], ...]:
@@ -65,16 +68,19 @@ def _token_field(row: EncodedRow, name: str) -> dict[str, Tensor]:
         raise BadSampleError(f"{error} To pass over it, set `ignore: [{name}]` on the dataset.") from error
 
 
-def _may_choose_labels(name: str, values: Tensor) -> Notice | None:
-    """Return a warning if a per-token field of an unknown name has the values of labels or of a mask."""
+def _check_chooses_no_labels(name: str, values: Tensor) -> None:
+    """Stop if a per-token field of an unknown name has the values of labels or of a mask."""
     distinct = values.unique().tolist()
     if IGNORED in distinct:
         remedy = f"If it holds the labels, set `columns: {{labels: {name}}}`."
-    elif distinct == [0, 1]:
+    elif distinct == [0, 1] and name not in ("special_tokens_mask", "token_type_ids"):
         remedy = f"If it is 1 at the tokens to train on, set `columns: {{loss_mask: {name}}}`."
     else:
-        return None
-    return Notice(f"every token is trained on, since the row has no labels and {name!r} is not applied. {remedy}")
+        return
+    raise AmbiguousRowError(
+        f"A tokenised row has no labels, and its column {name!r} may say which tokens to train on. {remedy} To train "
+        "on every token, set `columns: {input_ids: input_ids, labels: input_ids}` on the dataset."
+    )
 
 
 def _is_structure(value: object) -> bool:

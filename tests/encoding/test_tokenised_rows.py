@@ -24,13 +24,13 @@ def test_a_mask_chooses_the_labels_unless_it_is_ignored(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "values", "ours"), [("mask", [0, 0, 1, 1], "loss_mask"), ("label_ids", [-100, -100, 6, 7], "labels")]
 )
-def test_labels_or_a_mask_under_another_name_get_a_warning_whose_remedy_works(tmp_path, caplog, name, values, ours):
+def test_labels_or_a_mask_under_another_name_stop_setup_with_remedies_that_work(tmp_path, name, values, ours):
     rows = [{"input_ids": IDS, name: values}]
     assert first_batch(data_of(tmp_path, None, rows, columns={ours: name}))["labels"].tolist() == [[-100, -100, 6, 7]]
-    data_of(tmp_path, None, [rows[0] | {"labels": IDS}]).setup("fit")
-    assert "every token" not in caplog.text
-    data_of(tmp_path, None, rows).setup("fit")
-    assert f"`columns: {{{ours}: {name}}}`" in caplog.text
+    every_token = {"input_ids": "input_ids", "labels": "input_ids"}
+    assert first_batch(data_of(tmp_path, None, rows, columns=every_token))["labels"].tolist() == [[-100, 5, 6, 7]]
+    with pytest.raises(UserError, match=f"`columns: {{{ours}: {name}}}`.*labels: input_ids"):
+        data_of(tmp_path, None, rows).setup("fit")
 
 
 @pytest.mark.parametrize("name", ["loss_mask", "response_mask", "assistant_tokens_mask", "loss_scale", "loss_weight"])

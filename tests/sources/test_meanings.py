@@ -2,6 +2,7 @@
 
 import pytest
 
+from mm_datamodule import MultimodalDataModule
 from mm_datamodule.errors import AmbiguousRowError, BadSampleError, DataError
 from mm_datamodule.mixture.filters import parse_filters
 from mm_datamodule.types.notices import WEIGHTED
@@ -301,3 +302,12 @@ def test_an_empty_question_is_a_bad_row(tmp_path, opened, options):
 
 def test_where_no_row_has_a_question_the_media_are_the_question(parsed):
     assert turns(parsed(chat("", image="a.jpg"))) == [["user", IMAGE], ["assistant", "A"]]
+
+
+@pytest.mark.parametrize("batching", ["pack", "stream"])
+def test_one_ambiguous_row_stops_a_run_that_skips_bad_rows(tmp_path, tiny_model, batching):
+    rows = [QA | {"lecture": PROSE if number == 77 else None} for number in range(200)]
+    settings = {"mixture": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "max_length": 512, "num_workers": 0}
+    data = MultimodalDataModule(tiny_model("llama"), on_bad_sample="skip", batching=batching, **settings)
+    with pytest.raises(DataError, match=r"rows\.jsonl, row 78: the column 'lecture' is not read"):
+        list(data.train_dataloader())
