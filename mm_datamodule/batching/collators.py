@@ -8,14 +8,9 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from mm_datamodule.batching.pack_layout import PackLayout, image_run_edges
 from mm_datamodule.batching.positions import PackPositions
-from mm_datamodule.batching.trees import (
-    TreeMask,
-    check_rules_take_trees,
-    has_builtin_adapt_pack,
-    image_run_edges,
-    without_shared_prefixes,
-)
+from mm_datamodule.batching.trees import check_rules_take_trees, has_builtin_adapt_pack, without_shared_prefixes
 from mm_datamodule.encoding.architecture import host_fields
 from mm_datamodule.encoding.fields import GRIDS, MASKS, sample_from_fields, token_tensors
 from mm_datamodule.encoding.rules import BatchRules
@@ -151,23 +146,24 @@ class PackingCollator(_Collator):
         batch |= self._router_mask(parts, starts, torch.ones(1, edges[-1], dtype=torch.bool))
         # transformers finds the samples from these positions, but only given no mask and no cache.
         batch |= _position_fields(positions.unsqueeze(-2)) | {"use_cache": False, "seq_idx": segment[None]}
-        layout = {"lengths": lengths.tolist(), "shared": shared.tolist(), "blocks": []}
-        if self.rules.block_field in batch:
-            layout["blocks"] = image_run_edges(batch[self.rules.block_field])
-        sizes = [name for name in host_fields(getattr(self.rules, "config", None)) if torch.is_tensor(batch.get(name))]
-        layout |= {name: batch[name].tolist() for name in sizes}
         if is_tree:
             check_rules_take_trees(self.rules)
-        if is_tree or (self.rules.carries_state and has_builtin_adapt_pack(self.rules)):
-            return batch | {"attention_mask": TreeMask(layout)}
+        # A family from elsewhere may change the batch in ways that the layout would not show.
+        if has_builtin_adapt_pack(self.rules):
+            batch["pack_layout"] = self._layout(batch, lengths.tolist(), shared.tolist())
+            if is_tree or self.rules.carries_state:
+                return batch | {"attention_mask": batch["pack_layout"]}
         longest = int(lengths.max())
         batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
-        batch = self.rules.adapt_pack(batch, pack)
-        needs_layout = sizes or self.rules.block_field in batch or "cu_seq_lens_q" not in batch
-        # A family from elsewhere may have changed the batch in ways that the layout does not show.
-        if needs_layout and self._knows_family and has_builtin_adapt_pack(self.rules):
-            batch["pack_layout"] = layout
-        return batch
+        return self.rules.adapt_pack(batch, pack)
+
+    def _layout(self, batch: Mapping[str, Any], lengths: list[int], shared: list[int]) -> PackLayout:
+        layout, block_field = PackLayout(lengths, shared), self.rules.block_field
+        if torch.is_tensor(batch.get(block_field)):
+            layout.image_runs[block_field] = image_run_edges(batch[block_field])
+        sizes = host_fields(getattr(self.rules, "config", None))
+        layout.host_fields = {name: batch[name].tolist() for name in sizes if torch.is_tensor(batch.get(name))}
+        return layout
 
     def segments(self, samples: Sequence[Sample]) -> tuple[list[int], list[int]]:
         """Return where each sample's own tokens start, and the edges of all segments.

@@ -6,59 +6,13 @@ one segment of queries, and its keys are its whole path: for the second, the slo
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
 
-from mm_datamodule.encoding.fields import TOKEN_TYPES
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.types.sample import IGNORED, EncodedMedia, Sample
-
-# What the model's hook would otherwise read back from the device. It is lists, so that it stays on the host:
-# "lengths" and "shared" for each segment, "blocks" for the edges of runs of image tokens, and the sizes of media.
-HostLayout: TypeAlias = dict[str, list[Any]]
-
-
-class _NotPrepared(ConfigError, AttributeError):
-    """Also an AttributeError, so that code which moves or pins a batch can ask a `TreeMask` what it supports."""
-
-
-class TreeMask:
-    """The `attention_mask` of a tree, or of a hybrid model's pack, on which a stock model could be silently wrong.
-
-    Packed attention takes its layout, and any other model that touches it raises.
-    """
-
-    def __init__(self, layout: HostLayout) -> None:
-        self.layout = layout
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, TreeMask) and self.layout == other.layout
-
-    def __repr__(self) -> str:
-        return f"TreeMask({self.layout})"
-
-    def __getattr__(self, name: object) -> NoReturn:
-        if "layout" in vars(self) and not any(self.layout["shared"]):
-            raise _NotPrepared(
-                "This model's linear-attention or convolution layers would carry one sample of a pack into the next. "
-                'Call mm_datamodule.use_packed_attention(model) before training, or set batching="bucket".'
-            )
-        raise _NotPrepared(
-            "The samples of this pack share their first tokens, which stock attention cannot follow. Call "
-            "mm_datamodule.use_packed_attention(model) before training, or turn share_prefixes off. Preference pairs "
-            'share their prompt unless they are padded, with batching="bucket".'
-        )
-
-    __getitem__ = __getattr__
-
-
-def image_run_edges(token_types: Tensor) -> list[int]:
-    """Return where each run of image or video tokens starts and ends."""
-    seen = (token_types == TOKEN_TYPES["image"]) | (token_types == TOKEN_TYPES["video"])
-    return torch.nn.functional.pad(seen.flatten(), (1, 1)).diff().nonzero()[:, 0].tolist()
 
 
 def has_builtin_adapt_pack(rules: BatchRules) -> bool:
@@ -70,11 +24,6 @@ def has_builtin_adapt_pack(rules: BatchRules) -> bool:
 
 
 def check_rules_take_trees(rules: BatchRules) -> None:
-    if rules.carries_state:
-        raise ConfigError(
-            "This model cannot share prefixes: its linear-attention or convolution layers carry state along the "
-            "tokens of a pack. Turn share_prefixes off."
-        )
     if not has_builtin_adapt_pack(rules):
         raise ConfigError(
             f"{type(rules).__name__} has an adapt_pack of its own. That expects whole samples, and in a tree they "

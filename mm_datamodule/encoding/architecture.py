@@ -68,7 +68,7 @@ def host_fields(config: Any) -> tuple[str, ...]:
 
 def has_windowed_towers(config: Any) -> bool:
     """Return whether the towers take all items as one sequence, which they cut into windows, as Qwen's do."""
-    seeing = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
+    seeing = ("glm4v", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     return config.model_type in (*seeing, "qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from mm_datamodule.batching.trees import TreeMask
+from mm_datamodule.batching.pack_layout import PackLayout, image_run_edges, read_layout
 from mm_datamodule.encoding.architecture import (
     has_blocks_in_full_layers,
     has_windowed_towers,
@@ -26,10 +26,12 @@ from mm_datamodule.encoding.architecture import (
     recurrent_layers,
 )
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.model.kernels import attend_to_pack
+from mm_datamodule.model.experts import autocast_experts
+from mm_datamodule.model.kernels import as_additive
 from mm_datamodule.model.loss import teach_logits_to_keep
-from mm_datamodule.model.pack import Pack, cache_of, find_pack, host_layout, mark_length_dynamic
-from mm_datamodule.model.pack_mask import PackMask, as_additive
+from mm_datamodule.model.pack import Pack, mark_length_dynamic
+from mm_datamodule.model.pack_attention import attend_to_pack
+from mm_datamodule.model.pack_mask import PackMask
 from mm_datamodule.model.recurrence import RESETS, Resets, divert_stateful_functions
 from mm_datamodule.model.rotary import add_position_offsets
 from mm_datamodule.model.router import heed_router_mask
@@ -75,6 +77,7 @@ def use_packed_attention(model: nn.Module) -> None:
     if not _works_by_segment(current) and current not in ("sdpa", "eager", PACKED_SDPA, PACKED_EAGER):
         raise ConfigError(f'use_packed_attention would replace {current!r}. Load with attn_implementation="sdpa".')
     teach_logits_to_keep(head)
+    autocast_experts(decoder)
     if head is not decoder:
         heed_router_mask(head, nested[1])
     if has_windowed_towers(head.config):
@@ -145,7 +148,7 @@ def _why_not_packable(decoder: Any) -> str | None:
 
 def _refuse_packs(reason: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
-    if isinstance(positions, Tensor) and (mask is None or isinstance(mask, TreeMask)):
+    if isinstance(positions, Tensor) and (mask is None or isinstance(mask, PackLayout)):
         plain = positions[0] if positions.ndim == 3 else positions
         if mask is not None or bool((plain[..., 1:] == 0).any()):
             raise ConfigError(f"{reason}, {_PAD_INSTEAD}")
@@ -159,11 +162,11 @@ def _enter(config: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     _running.resets.clear()
     mask, implementation = kwargs.get("attention_mask"), config._attn_implementation
     # Flash and flex attention keep a plain pack's samples apart themselves, but a hybrid's other layers need us.
-    needs_us = isinstance(mask, TreeMask) or is_known_hybrid(config)
+    needs_us = isinstance(mask, PackLayout) or is_known_hybrid(config)
     is_ours = implementation in (PACKED_SDPA, PACKED_EAGER) or (needs_us and _works_by_segment(implementation))
-    if not isinstance(mask, TreeMask):
+    if not isinstance(mask, PackLayout):
         is_declared = "cu_seq_lens_q" in kwargs or "pack_layout" in kwargs
-        may_be_pack = mask is None and cache_of(kwargs) is None and kwargs.get("position_ids") is not None
+        may_be_pack = mask is None and _cache_of(kwargs) is None and kwargs.get("position_ids") is not None
         is_ready = mask is not None and getattr(mask, "ndim", None) != 2  # a ready mask is the caller's own business
         is_ours = is_ours and (is_declared or may_be_pack) and not is_ready
     return _start_pack(implementation, module, args, kwargs) if is_ours and len(args) <= 1 else None
@@ -173,24 +176,49 @@ def _enter(config: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _start_pack(implementation: str, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Record the pack, and return arguments in which it looks to transformers like one unpadded sample."""
     inputs = next((x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None)
-    block_field = image_block_field(module.config)
-    if inputs is None or (pack := find_pack(inputs, kwargs, block_field)) is None:
+    if inputs is None or not _is_pack(kwargs):
         return None
+    layout, positions = read_layout(kwargs, *inputs.shape[:2]), kwargs["position_ids"]
+    positions = (positions[0] if positions.ndim == 3 else positions).expand(inputs.shape[:2])
+    block_field, block_edges = image_block_field(module.config), []
+    if block_field and (types := kwargs.get(block_field)) is not None:
+        block_edges = layout.image_runs[block_field] if block_field in layout.image_runs else image_run_edges(types)
+    pack = Pack.of(positions, layout, block_edges)
+    if block_edges and not has_blocks_in_full_layers(module.config):
+        pack.in_full_layers = Pack.of(positions, layout)
+    pack.level = module._pack_level
     if _works_by_segment(implementation):
         _divert_packs(implementation)
-    if pack.blocks is not None and not has_blocks_in_full_layers(module.config):
-        pack.in_full_layers = pack.without_blocks()
-    pack.level, layout = module._pack_level, host_layout(inputs, kwargs)
-    if is_known_hybrid(module.config) and len(pack.causal.bounds) - 1 > len(pack.positions):
+    if is_known_hybrid(module.config) and len(pack.segments) > len(positions):
         _running.resets.append(Resets(pack, module.config.get_text_config()))
     _running.packs.append(pack)
     # Given the field, transformers would add the blocks to its mask function, where they look like any other rule.
     kwargs = {name: value for name, value in kwargs.items() if name not in (*_SEGMENT_ARGUMENTS, block_field)}
-    kwargs |= {name: torch.tensor(layout[name], device="cpu") for name in host_fields(module.config) if name in layout}
+    on_host = layout.host_fields.keys() & host_fields(module.config) & kwargs.keys()
+    kwargs |= {name: torch.tensor(layout.host_fields[name], device="cpu") for name in on_host}
     for name in ("logits_to_keep", "shift_labels"):
         if isinstance(kwargs.get(name), Tensor):
             mark_length_dynamic(kwargs[name])
     return args, kwargs | {"attention_mask": torch.ones_like(pack.positions, dtype=torch.bool)}
+
+
+def _is_pack(kwargs: dict[str, Any]) -> bool:
+    """Tell whether these arguments suit a pack, and raise if they do not although they describe several samples."""
+    mask, bounds, positions = (kwargs.get(name) for name in ("attention_mask", "cu_seq_lens_q", "position_ids"))
+    layout = mask if isinstance(mask, PackLayout) else kwargs.get("pack_layout")
+    is_plain = positions is not None and (positions.ndim == 2 or len(positions) == 4)  # and not M-RoPE's three rows
+    suits = is_plain and not isinstance(mask, Tensor) and _cache_of(kwargs) is None
+    has_several = (layout is not None and len(layout.lengths) > 1) or (bounds is not None and len(bounds) > 2)
+    if has_several and (not suits or kwargs.get("use_cache")):
+        raise ConfigError(
+            "The samples of this pack would attend to each other. A pack needs use_cache=False, no attention_mask, and "
+            "position_ids that restart with each sample (of shape [4, 1, T] for Qwen-VL: give the collator the model)."
+        )
+    return suits
+
+
+def _cache_of(kwargs: dict[str, Any]) -> Any:
+    return kwargs.get("cache", kwargs.get("past_key_values"))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

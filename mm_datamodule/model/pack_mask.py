@@ -8,7 +8,9 @@ from torch import Tensor
 from transformers import AttentionMaskInterface
 
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.model.kernels import as_additive
 from mm_datamodule.model.pack import Pack, Segment, from_host, key_paths
+from mm_datamodule.model.spans import Call, Span, plan_calls, within_call_size
 
 
 class PackMask:
@@ -36,9 +38,25 @@ class PackMask:
         rows, width = self.pack.positions.shape
         return torch.Size((rows, 1, width, width))
 
-    @cached_property
+    @property
     def segments(self) -> list[Segment]:
-        return self.pack.segments()
+        return self.pack.segments
+
+    @cached_property
+    def is_causal(self) -> bool:
+        """Whether each token sees all of its path up to itself, and no more."""
+        return not (self.has_own_rule or self.window or self.chunk or any(one.blocks for one in self.segments))
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return plan_calls(self.segments, self.window, self.chunk, self.device)
+
+    @cached_property
+    def paths(self) -> list[tuple[slice, Call]]:
+        """The segments in a few parts, each with the causal call that attends to their whole paths."""
+        slots, paths = self.pack.positions.numel(), key_paths(self.segments)
+        spans = [Span(path[segment.shared :], path) for segment, path in zip(self.segments, paths, strict=True)]
+        return [(part, Call.of(spans[part], (-1, 0), slots, self.device)) for part in within_call_size(spans, slots)]
 
     def masks(self, dtype: torch.dtype) -> list[Tensor | None]:
         """Return each segment's additive mask, or None where causal attention needs none. The layers share them."""
@@ -75,7 +93,7 @@ class PackMask:
     def _segment_mask(self, segment: Segment) -> Tensor | None:
         if self.has_own_rule:
             return self._apply_own_rule(segment)
-        return segment_mask(segment, self.window, self.chunk, self.device)
+        return _plain_mask(segment, self.window, self.chunk, self.device)
 
     def _apply_own_rule(self, segment: Segment) -> Tensor:
         """Evaluate a rule that the model added. It may mean places in the row or positions, so the two must agree."""
@@ -105,7 +123,7 @@ class PackMask:
         return by_place  # type: ignore[no-any-return]
 
 
-def segment_mask(segment: Segment, window: int | None, chunk: int | None, device: torch.device) -> Tensor | None:
+def _plain_mask(segment: Segment, window: int | None, chunk: int | None, device: torch.device) -> Tensor | None:
     """Return which of its keys each of a segment's queries sees, or None if causal attention without a mask will do.
 
     A short branch of a long trunk gets a mask, since the causal kernel would need a query for each of its keys.
@@ -127,11 +145,6 @@ def segment_mask(segment: Segment, window: int | None, chunk: int | None, device
 def causal_mask(segment: Segment, device: torch.device) -> Tensor:
     shape = (segment.length, segment.shared + segment.length)
     return torch.ones(shape, dtype=torch.bool, device=device).tril_(segment.shared)
-
-
-def as_additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
-    """Turn a boolean mask into the kind that is added to the scores."""
-    return torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
 
 
 def _made_dense(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One attention call a layer in Qwen's towers, and no waiting for the device to learn their grids.
+"""One attention call a layer in Qwen's and GLM's towers, and no waiting for the device to learn their grids.
 
 Without flash attention, a layer cuts its tokens at `cu_seqlens` and calls the attention function once for each window.
 A hook tells it that all is one window, and hands the true edges to our attention function.
@@ -14,15 +14,19 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from mm_datamodule.model import kernels
-from mm_datamodule.model.pack import Spans, from_host
+from mm_datamodule.model.kernel_checks import has_kernel
+from mm_datamodule.model.pack import from_host
+from mm_datamodule.model.pack_attention import autocast
+from mm_datamodule.model.span_attention import attend_in_calls
+from mm_datamodule.model.spans import Call
 
 WINDOWED = "windowed_sdpa"
+_STACKS_WINDOWS = ("cpu",)  # its variable-length kernel is a loop over the windows
 _CHEAP_SCORES = 64**2  # padding a window with this many scores costs less than a call of its own
 
 
 def use_windowed_attention(model: Any) -> None:
-    """Prepare the towers of a Qwen model. Those under flash attention make one call already, and keep it."""
+    """Prepare the towers of such a model. Those under flash attention make one call already, and keep it."""
     for tower in model.modules():
         inner = [module for module in tower.modules() if isinstance(module, PreTrainedModel)]
         if inner != [tower] or hasattr(tower, "_takes_host_grids"):
@@ -34,6 +38,9 @@ def use_windowed_attention(model: Any) -> None:
             tower.set_attn_implementation(WINDOWED)
             for layer in layers:
                 layer.register_forward_pre_hook(_as_one_window, with_kwargs=True)
+            for module in tower.modules():
+                if _takes(module, "image_shapes"):
+                    module.register_forward_pre_hook(_sizes_to_device)
         tower._takes_host_grids = True
 
 
@@ -67,6 +74,11 @@ def _lay_out_on_host(tower: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any
     return args, {name: from_host(values, device) for name, values in results.items()} | kwargs | on_host
 
 
+def _sizes_to_device(embeddings: Any, args: Any) -> tuple[Any, ...]:
+    """GLM's position embeddings compute with the grid, which the rest of its tower only reads."""
+    return tuple(from_host(value, args[0].device) if value.device != args[0].device else value for value in args)
+
+
 def _as_one_window(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     if layer.config._attn_implementation != WINDOWED or "cu_seqlens" not in kwargs:
         return None
@@ -78,13 +90,12 @@ def _as_one_window(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     if (edges := kwargs.pop("windows", None)) is None:
         return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
-    query, key, value = kernels.autocast(*(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))
+    query, key, value = autocast(*(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))
     scale, dropout = kwargs.get("scaling"), kwargs.get("dropout", 0.0)
-    if not dropout and kernels.has_varlen_kernel(query, value):
+    if not dropout and query.device.type not in _STACKS_WINDOWS and has_kernel("flash", query, value):
         longest = int(edges.diff().max()) if edges.is_cpu else len(query)
         bounds = from_host(edges.int(), query.device) if edges.is_cpu else edges.int()
-        spans = Spans(bounds, bounds, longest, longest)
-        return kernels.attend_varlen(query, key, value, spans, scale, (-1, -1))[None], None
+        return attend_in_calls(query, key, value, [Call(bounds, bounds, longest, longest, (-1, -1))], scale)[None], None
     slots, groups, places = _group_windows(tuple(edges.tolist()))
     states = [query, key, value]
     if slots is not None:

@@ -7,6 +7,7 @@ import torch
 from mm_datamodule.batching.collators import PackingCollator
 from mm_datamodule.batching.trees import check_rules_take_trees
 from mm_datamodule.encoding import miniature
+from mm_datamodule.encoding.architecture import is_known_hybrid
 from mm_datamodule.encoding.encoder import Encoder
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.types.sample import Sample
@@ -22,7 +23,7 @@ def check_shareable(encoder: Encoder) -> None:
     decoder = config.get_text_config()
     # A family's own language model is vouched for with it, but LLaVA and its kin take any.
     is_familys_own = decoder is not config and type(decoder).__module__ == type(config).__module__
-    if is_familys_own or decoder.model_type in miniature.KEEP_SAMPLES_APART:
+    if is_familys_own or decoder.model_type in miniature.KEEP_SAMPLES_APART or is_known_hybrid(decoder):
         return
     from mm_datamodule.model.attention import use_packed_attention  # imports modelling code, which takes seconds
 

@@ -9,6 +9,7 @@ from mm_datamodule import PackingCollator, use_packed_attention
 from mm_datamodule.model import recurrence
 from tests.encoding.oracle import gradients
 from tests.model.test_recurrence import SAMPLES, alone, encoder_for
+from tests.model.test_trees import BUSHY, text_tree
 from tests.model.trees import moved, relative_error
 from tests.tiny.hybrids import text_model
 
@@ -39,3 +40,10 @@ def test_a_hybrids_pack_in_bfloat16_is_as_near_to_float32_as_each_sample_alone(n
     assert sum(verdicts.values()) >= len(kernels), "an installed kernel was not given whole packs"
     assert relative_error(output.logits[0], logits) < 2 * stock + 0.01
     assert relative_error(gradients(model, output.loss), expected) < 5 * stock + 0.05
+
+    tree = text_tree(*BUSHY)
+    logits = torch.cat([exact(input_ids=one.tokens["input_ids"][None]).logits[0, one.shared :] for one in tree])
+    found = model(**moved(PackingCollator()(tree), device)).logits[0]
+    assert relative_error(found, logits.detach()) < 2 * stock + 0.01
+    actual, expected = (gradients(own, one.float().square().mean()) for own, one in ((model, found), (exact, logits)))
+    assert relative_error(actual, expected) < 5 * stock + 0.05

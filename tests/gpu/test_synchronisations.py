@@ -15,7 +15,7 @@ from mm_datamodule import FineTuner, MultimodalDataModule, PreferenceTuner, batc
 from tests import tiny
 from tests.lightning_parts import quiet_trainer
 from tests.model.test_sample_loss import laid_out
-from tests.model.trees import PACKABLE, moved
+from tests.model.trees import moved
 from tests.rows import chat_rows, pair_rows, write_rows
 
 PACKAGE, TORCH = (str(Path(module.__file__).parent) for module in (mm_datamodule, torch))
@@ -59,7 +59,13 @@ def test_the_count_sees_a_synchronisation(device):
 
 
 @pytest.mark.parametrize("layout", ["pack", "tree"])
-@pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.rehearsed), *PACKABLE[2:]])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("llama", marks=pytest.mark.rehearsed),
+        *(one for one in tiny.FAMILIES[2:] if one not in tiny.HYBRIDS),
+    ],
+)
 def test_our_code_never_waits_in_a_forward_and_backward_pass(name, layout, device, available, capsys):
     model = tiny.build(available(name))[0].to(device).train()
     use_packed_attention(model)

@@ -11,12 +11,12 @@ from transformers.models.llama import modeling_llama
 
 from mm_datamodule import PackingCollator, PaddingCollator, use_packed_attention
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.model import attention, kernels
+from mm_datamodule.model import attention
 from mm_datamodule.model.pack_mask import PackMask
 from mm_datamodule.types.sample import Sample
 from tests import tiny
 from tests.batching.samples import assert_close, gradients, logits_alone, processed, text
-from tests.model.trees import moved
+from tests.model.trees import as_on_cuda, moved
 
 LENGTHS = (5, 19, 1, 8, 9)  # on both sides of the window, 8
 SHAPE = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
@@ -69,16 +69,13 @@ def test_several_rows_of_packs_need_only_their_positions(no_dense_mask):
     assert_pack_equals_each_alone(*pair("window"), samples, batch | {"use_cache": False})
 
 
-def test_a_pack_that_was_padded_by_hand_is_read_from_its_positions(tiny_model):
-    stock, packed = (tiny.build("llava")[0] for _ in range(2))
-    use_packed_attention(packed)
-    samples = text(3, 12)
-    for model in (None, tiny_model("llava")):  # with cu_seq_lens_q, and with pack_layout
-        batch = PackingCollator(model)(samples)
-        batch |= {
-            name: torch.nn.functional.pad(batch[name], (0, 2)) for name in ("input_ids", "labels", "position_ids")
-        }
-        assert_close(packed(**batch).logits[0, :15], torch.cat(logits_alone(stock, samples)))
+def test_a_pack_that_was_padded_by_hand_or_brings_no_layout_is_read_from_its_tensors():
+    stock, packed = pair("plain")
+    batch, expected = PackingCollator()(text(3, 12)), torch.cat(logits_alone(stock, text(3, 12)))
+    padded = {name: torch.nn.functional.pad(batch[name], (0, 2)) for name in ("input_ids", "labels", "position_ids")}
+    assert_close(packed(**batch | padded).logits[0, :15], expected)
+    del batch["pack_layout"]
+    assert_close(packed(**batch | {"position_ids": torch.arange(15)[None]}).logits[0], expected)
 
 
 def test_gemma3_images_are_bidirectional_in_their_own_sample_only(no_dense_mask):
@@ -248,36 +245,8 @@ def test_only_long_packs_under_stock_attention_warn_and_only_once():
     assert ["use_packed_attention" in str(warning.message) for warning in caught] == [True]
 
 
-@pytest.mark.parametrize("name", ["plain", "window"])
-def test_the_varlen_kernel_is_called_as_torch_documents_it(name, monkeypatch):
-    """The kernel has no CPU version. Its real front end checks the shapes, and plain arithmetic gives the values."""
-    kernel, dtypes = kernels.varlen_attn, []
-
-    def documented(query, key, value, bounds, key_bounds, longest, longest_key, **options):
-        tensors = (query, key, value, bounds, key_bounds)
-        shape = kernel(*(tensor.to("meta") for tensor in tensors), longest, longest_key, **options).shape
-        assert (bounds.dtype, longest, longest_key) == (torch.int32, max(LENGTHS), max(LENGTHS))
-        assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
-        dtypes.append({query.dtype, key.dtype, value.dtype})
-        index = torch.arange(len(query))
-        segment, distance = torch.bucketize(index, bounds, right=True), index[:, None] - index
-        left, right = options["window_size"]
-        seen = (segment[:, None] == segment) & (distance >= -right) & ((distance <= left) | (left == -1))
-        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-        scores = torch.einsum("qhd,khd->hqk", query, key).mul(options["scale"]).masked_fill(~seen, -torch.inf)
-        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value).reshape(shape)
-
-    monkeypatch.setattr(kernels, "varlen_attn", documented)
-    monkeypatch.setattr(kernels, "has_varlen_kernel", lambda *states: True)
-    stock, packed = pair(name)
-    assert_pack_equals_each_alone(stock, packed, text(*LENGTHS))
-    with torch.autocast("cpu", torch.bfloat16):
-        packed(**PackingCollator()(text(*LENGTHS)))
-    assert dtypes == [{torch.float32}] * 2 + [{torch.bfloat16}] * 2
-
-
 def test_a_pack_on_another_device_is_never_read_back(monkeypatch):
-    monkeypatch.setattr(kernels, "has_varlen_kernel", lambda *states: True)
+    as_on_cuda(monkeypatch)
     batch = moved(PackingCollator()(text(*LENGTHS)), "meta")  # a meta tensor has no values to read
     assert pair("window")[1].to("meta")(**batch).logits.shape == (1, sum(LENGTHS), 50)
 

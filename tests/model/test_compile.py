@@ -3,11 +3,12 @@ import torch
 
 from mm_datamodule import PackingCollator
 from mm_datamodule.batching.label_logits import LabelLogits
-from mm_datamodule.model import kernels
+from mm_datamodule.model.compiling import compile_layers
 from mm_datamodule.types.sample import Sample
 from tests.batching.samples import assert_close, gradients
 from tests.model.test_attention import pair
-from tests.model.test_trees import text_tree
+from tests.model.test_trees import BRANCHES, BUSHY, text_tree
+from tests.model.trees import as_on_cuda
 
 # All of one width, as under pad_to_multiple_of, so that the stock model compiles once.
 LAYOUTS = [[(0, 20), (0, 7), (0, 5)], [(0, 32)], [(0, 20), (17, 1), (12, 9), (2, 2)], [(0, 2)] * 16, [(0, 30), (9, 2)]]
@@ -34,12 +35,12 @@ def batches(config):
         yield LabelLogits(config)(PackingCollator()(samples))
 
 
-@pytest.mark.parametrize("part", ["model", "layers"])
-def test_packs_and_trees_of_any_layout_share_one_graph(part, graphs):
+@pytest.mark.parametrize("path", ["cpu", "cuda"])
+def test_packs_and_trees_of_any_layout_share_one_graph(path, graphs, monkeypatch):
+    if path == "cuda":
+        as_on_cuda(monkeypatch)
     packed, compiled = pair("window")[1], pair("window")[1]
-    backend = counting(graphs)
-    for module in [compiled] if part == "model" else compiled.model.layers:
-        module.compile(backend=backend)
+    compiled.compile(backend=counting(graphs))
     for batch in batches(packed.config):
         actual, expected = compiled(**batch).logits, packed(**batch).logits
         assert_close(actual, expected)
@@ -47,14 +48,22 @@ def test_packs_and_trees_of_any_layout_share_one_graph(part, graphs):
     assert len(graphs) == 1
 
 
-def test_the_varlen_kernel_is_in_the_graph_which_differs_only_between_packs_and_trees(graphs, monkeypatch):
-    monkeypatch.setattr(kernels, "has_varlen_kernel", lambda *states: True)
-    model = pair("window")[1].to("meta")  # where the kernel gives the right shapes
-    compiled = torch.compile(model.model, backend=counting(graphs))
-    for batch in batches(model.config):
-        names = {"input_ids", "position_ids"}
-        compiled(**{name: value.to("meta") if name in names else value for name, value in batch.items()})
-    assert [str(graph.graph).count("target=torch.ops.torch_attn._varlen_attn") for graph in graphs] == [2, 2]
+@pytest.mark.parametrize("recompute", [False, True])
+def test_compiled_layers_share_one_graph_as_packs_vary_and_generate_adds_none(recompute, graphs):
+    packed, compiled = pair("window")[1].train(), pair("window")[1].train()
+    if recompute:
+        compiled.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    compile_layers(compiled, counting(graphs))
+    assert compiled.state_dict().keys() == packed.state_dict().keys()
+    for layout in ([(0, 32)], [(0, 5), (0, 3)], BRANCHES, BUSHY):
+        batch = PackingCollator()(text_tree(*layout))
+        actual, expected = compiled(**batch).logits, packed(**batch).logits
+        assert_close(actual, expected)
+        assert_close(gradients(compiled, actual), gradients(packed, expected))
+    answers = [model.eval().generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3) for model in (compiled, packed)]
+    assert torch.equal(*answers)
+    assert len(graphs) == 1
+    assert compiled.is_gradient_checkpointing == recompute
 
 
 def test_the_operator_over_segments_suits_an_ahead_of_time_compiler():

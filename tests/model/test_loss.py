@@ -9,7 +9,7 @@ from mm_datamodule.model.sample_loss import supervised_loss
 from tests import tiny
 from tests.encoding.oracle import encoder_of, gradients, summed_loss
 from tests.lightning_parts import Batches, quiet_trainer
-from tests.model.trees import PACKABLE, alone, batch_of, samples_of
+from tests.model.trees import alone, batch_of, samples_of
 from tests.rows import chat, write_rows
 
 UNTAUGHT = ("qwen2_audio", "qwen2_5_omni")
@@ -29,7 +29,7 @@ def logit_counts(model):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        *((family, "tree") for family in PACKABLE if family != "smolvlm"),
+        *((family, "tree") for family in tiny.FAMILIES if family != "smolvlm"),
         *((family, "padded") for family in tiny.FAMILIES if family != "idefics3"),
     ],
 )

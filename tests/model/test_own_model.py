@@ -119,9 +119,9 @@ def test_attention_refuses_a_batch_that_does_not_describe_its_tokens():
     tree, pack = PackingCollator()(samples), PackingCollator()(samples[:1] * 2)
     holes = {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1]])}
     for batch, queries, keys, message in [
-        ({name: value for name, value in tree.items() if name != "attention_mask"}, 6, 6, "cannot tell the samples"),
+        ({name: value for name, value in tree.items() if torch.is_tensor(value)}, 6, 6, "cannot tell the samples"),
         (pack, 9, 9, "add or remove no token"),
-        (tree, 9, 9, "has 9 tokens"),
+        (tree, 9, 9, "of 9 tokens"),
         (holes, 6, 6, "not within it"),
         (pack, 1, 8, "To generate with a cache"),
     ]:

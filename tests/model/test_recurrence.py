@@ -3,7 +3,6 @@
 import copy
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.trees import check_shareable
 from mm_datamodule.types.sample import Sample
 from tests.encoding.oracle import OPTIONS, chat, encoder_of, gradients, image, summed_loss
+from tests.model.test_trees import BRANCHES, BUSHY, assert_text_tree_equals_alone, text_tree
 from tests.tiny.hybrids import TEXT_MODELS, text_model
 
 LENGTHS = (5, 1, 70, 2, 64, 3)  # around the convolutions' widths, and the 64 tokens that linear attention takes at once
@@ -104,19 +104,21 @@ def install_kernels(monkeypatch, model, names, *, heed=True):
             output = output + x.roll(back, 2) * same * weight[:, -1 - back, None]
         return torch.nn.functional.silu(output) if activation else output
 
-    def chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=None, **_):
+    def chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=None, initial_state=None, **_):
         calls[DELTA_RULE] += q.shape[1] == sum(LENGTHS)
         starts = cu_seqlens.tolist() if cu_seqlens is not None and heed else [0, q.shape[1]]
         assert (len(q), starts[0], starts[-1]) == (1, 0, q.shape[1])
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-        outputs = []
+        outputs, states = [], []
         for at in range(q.shape[1]):
             if at in starts:
                 state = torch.zeros(v.shape[2], k.shape[3], v.shape[3])
+                state = state if initial_state is None else initial_state[starts.index(at)]
             key, state = k[0, at, ..., None], state * g[0, at, :, None, None].exp()
             state = state + key * (beta[0, at, :, None] * (v[0, at] - (state * key).sum(1)))[:, None]
             outputs.append((state * q[0, at, ..., None]).sum(1) * k.shape[3] ** -0.5)
-        return torch.stack(outputs)[None], None
+            states += [state] * (at + 1 in starts)
+        return torch.stack(outputs)[None], torch.stack(states)
 
     for name in names:
         kernel = causal_conv1d_fn if name == CONVOLUTION else chunk_gated_delta_rule
@@ -159,17 +161,32 @@ def test_flash_attention_does_not_get_past_the_resets():
     assert_equal(model, PackingCollator()(SAMPLES), expected)
 
 
-def test_trees_are_refused_at_setup_by_the_collator_and_by_the_model():
-    model, _, _ = prepared("lfm2")
-    ids = torch.arange(5, 15)
-    tree = [Sample({"input_ids": ids}), replace(Sample({"input_ids": ids}), shared=4)]
-    for attempt in (
-        lambda: check_shareable(encoder_of("qwen3_5")),
-        lambda: PackingCollator(encoder_for(model).rules)(tree),
-        lambda: model(**PackingCollator()(tree)),
-    ):
-        with pytest.raises(ConfigError, match=r"carry state.*Turn share_prefixes off"):
-            attempt()
+@pytest.mark.parametrize("branches", [BRANCHES, BUSHY, [(0, 70), (1, 2), (2, 1), (3, 70), (68, 1)]], ids=len)
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_each_branch_starts_from_its_trunks_state(name, branches):
+    use_packed_attention(model := text_model(name))
+    check_shareable(encoder_for(model))
+    assert_text_tree_equals_alone(text_model(name), model, text_tree(*branches))
+
+
+def test_installed_kernels_take_a_tree_level_by_level(monkeypatch):
+    use_packed_attention(model := text_model("qwen3_5_text"))
+    install_kernels(monkeypatch, model, [CONVOLUTION, DELTA_RULE])
+    monkeypatch.setattr("mm_datamodule.model.recurrence._one_by_one", None)
+    assert_text_tree_equals_alone(text_model("qwen3_5_text"), model, text_tree(*BRANCHES))
+
+
+def test_a_kernel_is_first_tried_at_the_packs_length(monkeypatch):
+    model, batch, _ = prepared("qwen3_5_text")
+    install_kernels(monkeypatch, model, [DELTA_RULE])
+    module, lengths = sys.modules[type(model).__module__], []
+    kernel = getattr(module, DELTA_RULE)
+    monkeypatch.setattr(
+        module, DELTA_RULE, lambda q, *rest, **more: lengths.append(q.shape[1]) or kernel(q, *rest, **more)
+    )
+    with torch.no_grad():
+        model(**batch)
+    assert min(lengths) == sum(LENGTHS)
 
 
 def test_another_hybrid_stays_refused():

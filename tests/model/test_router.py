@@ -52,6 +52,7 @@ def batch_of(family, collator, samples):
     [
         ("qwen3_5_moe", PackingCollator, 0),
         ("qwen3_5_moe", PaddingCollator, 0),
+        ("qwen3_5_moe", PackingCollator, 6),
         ("qwen3_omni_moe", PackingCollator, 0),
         ("qwen3_omni_moe", PackingCollator, 6),
     ],

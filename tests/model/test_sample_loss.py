@@ -10,7 +10,7 @@ from mm_datamodule.errors import ConfigError
 from tests import tiny
 from tests.encoding.oracle import encoder_of, gradients, summed_loss
 from tests.lightning_parts import Plain, quiet_trainer, weights
-from tests.model.trees import PACKABLE, alone, batch_of, samples_of
+from tests.model.trees import alone, batch_of, samples_of
 from tests.rows import chat, write_chats, write_rows
 
 
@@ -36,7 +36,7 @@ def test_each_samples_log_probability_is_the_one_it_has_alone(family):
     model.get_output_embeddings().register_forward_hook(lambda _, inputs, out: counts.append(out.shape[:-1].numel()))
     logits, _, expected_gradients = alone(family)
     expected = [-summed_loss(own, one.tokens["labels"]) for own, one in zip(logits, samples_of(family), strict=True)]
-    for layout in ("padded", "tree") if family in PACKABLE else ("padded",):
+    for layout in ("padded", "tree"):
         batch, info = laid_out(family, layout)
         found = sample_log_probs(model, batch, info)
         torch.testing.assert_close(found, torch.stack(expected), rtol=1e-4, atol=0)

@@ -5,7 +5,7 @@ from mm_datamodule import use_packed_attention
 from mm_datamodule.model import towers
 from tests import tiny
 from tests.batching.samples import assert_close
-from tests.model.trees import batch_of, record_varlen_calls
+from tests.model.trees import as_on_cuda, batch_of, record_varlen_calls
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen2_5_omni"])
@@ -34,13 +34,22 @@ def test_without_that_kernel_all_windows_share_a_call_and_large_images_are_not_p
     assert shapes == [(17, 64), (2, 180), (2, 96), (1, 4)]  # the first layer has windows, the second whole frames
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"])
 def test_a_tower_reads_nothing_back_from_its_device(family, monkeypatch):
-    monkeypatch.setattr(towers.kernels, "has_varlen_kernel", lambda *states: True)
+    as_on_cuda(monkeypatch)
     model, batch = tiny.build(family)[0].to("meta"), batch_of(family)[0]  # a meta tensor has no values to read
     use_packed_attention(model)
     features = model.model.get_image_features(batch["pixel_values"].to("meta"), batch["image_grid_thw"]).pooler_output
     assert sum(map(len, features)) == (batch["input_ids"] == model.config.image_token_id).sum()
+
+
+def test_the_tower_of_qwen3_vl_moe_is_prepared_too():
+    tower = tiny.qwen.QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    parts = tiny.qwen.qwen_vl("Qwen3VLMoe", "Qwen3VL", tower, head_dim=16, **tiny.qwen.EXPERTS)
+    stock, model, batch = tiny.from_parts(*parts)[0], tiny.from_parts(*parts)[0], batch_of("qwen3_vl", tree=False)[0]
+    use_packed_attention(model)
+    assert model.config.vision_config._attn_implementation == towers.WINDOWED
+    assert_close(model(**batch).logits, stock(**batch).logits)
 
 
 @pytest.mark.parametrize(("family", "field"), [("qwen2_vl", "image_grid_thw"), ("llava_onevision", "image_sizes")])

@@ -19,7 +19,7 @@ from tests import tiny
 from tests.batching.samples import assert_close, gradients, logits_alone, text
 from tests.encoding.oracle import encoder_of
 from tests.model.test_attention import add_rule, pair
-from tests.model.trees import PACKABLE, assert_equals_alone, batch_of, record_varlen_calls, run_alone, samples_of
+from tests.model.trees import as_on_cuda, assert_equals_alone, batch_of, record_varlen_calls, run_alone, samples_of
 
 
 def prepared(family):
@@ -49,19 +49,20 @@ def assert_text_tree_equals_alone(stock, packed, samples):
 BRANCHES = [(0, 20), (17, 1), (12, 9), (15, 3), (2, 19), (2, 3), (0, 4), (3, 2)]
 
 
-@pytest.mark.parametrize("kernel", ["by_segment", "varlen"])
-@pytest.mark.parametrize("family", PACKABLE)
+@pytest.mark.parametrize("kernel", ["cpu", "cuda"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_tree_equals_its_samples_alone(family, kernel, monkeypatch):
     monkeypatch.setattr(PackMask, "dense", property(lambda self: pytest.fail("a dense mask was built")))
-    calls = record_varlen_calls(monkeypatch, stand_in=True) if kernel == "varlen" else None
+    calls = record_varlen_calls(monkeypatch, stand_in=True) if kernel == "cuda" else None
     check_shareable(encoder_of(family))
     assert_equals_alone(prepared(family), family, pad_to_multiple_of=16 if calls is None else 1)
-    if calls is not None:  # two layers; Gemma's images take a second call, and Qwen's towers their own
-        assert sum(right == 0 for _, right in calls) == 2
-        assert family.startswith(("gemma", "qwen")) or len(calls) == 2
+    if calls is not None:  # a trunk and Gemma's images may take a second call, and towers take their own
+        layers = 1 if family in tiny.HYBRIDS else 2
+        assert sum(right == 0 for _, right in calls) >= layers
+        assert family.startswith(("gemma", "qwen", "glm")) or len(calls) <= 2 * layers
 
 
-@pytest.mark.parametrize("family", [family for family in PACKABLE if tiny.KINDS[family]])
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if tiny.KINDS[family]])
 def test_shared_media_are_left_out_of_the_batch(family):
     def size(batch):
         return sum(value.numel() for name, value in batch.items() if name.startswith(("pixel_values", "input_feat")))
@@ -71,18 +72,33 @@ def test_shared_media_are_left_out_of_the_batch(family):
     assert tree["input_ids"].shape[1] == sum(len(sample) - sample.shared for sample in samples_of(family))
 
 
+# A trunk whose branches have branches of their own, and then a second tree.
+BUSHY = [(0, 100), *[(99, 1)] * 9, (60, 5), (63, 2), (63, 3), (64, 1), *[(50, 2)] * 9, (0, 4), (3, 2)]
+
+
+@pytest.mark.parametrize("branches", [BRANCHES, BUSHY], ids=["few", "many"])
 @pytest.mark.parametrize("name", ["plain", "window", "soft_cap", "sinks", "chunks"])
-def test_trees_hold_under_windows_chunks_soft_caps_and_sinks(name):
-    assert_text_tree_equals_alone(*pair(name), text_tree(*BRANCHES))
+def test_trees_hold_under_windows_chunks_soft_caps_and_sinks(name, branches):
+    assert_text_tree_equals_alone(*pair(name), text_tree(*branches))
 
 
-def test_a_trunk_with_very_many_branches_does_not_keep_a_copy_of_its_keys_for_each():
-    stock, packed = pair("plain")
-    samples, saved = text_tree((0, 100), *[(99, 1)] * 24), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.untyped_storage().nbytes()), lambda _: None):
-        packed(**PackingCollator()(samples))
-    assert max(saved) < 25 * 100 * 16 * 4
-    assert_text_tree_equals_alone(stock, packed, samples)
+@pytest.mark.parametrize("kernel", ["efficient", None])
+def test_trees_hold_where_the_flash_kernel_does_not_take_the_heads(kernel, monkeypatch):
+    as_on_cuda(monkeypatch, kernel)
+    if kernel:
+        monkeypatch.setattr("mm_datamodule.model.pack_attention._by_segment", None)
+    assert_text_tree_equals_alone(*pair("plain" if kernel else "window"), text_tree(*BUSHY))
+
+
+@pytest.mark.parametrize("name", ["plain", "window", "soft_cap"])
+def test_a_tree_keeps_no_more_for_the_backward_pass_than_a_pack_of_its_size(name):
+    def kept(samples):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one.untyped_storage()), lambda _: None):
+            pair(name)[1](**PackingCollator()(samples))
+        return sum({storage.data_ptr(): storage.nbytes() for storage in saved}.values())
+
+    assert kept(text_tree(*BUSHY)) <= kept(text_tree(*((0, own) for _, own in BUSHY)))
 
 
 @pytest.mark.parametrize(("family", "reentrant"), [("qwen2_5_vl", False), ("gemma3", True)])
@@ -101,7 +117,7 @@ def test_a_tree_equals_its_samples_under_lora_with_gradient_checkpointing(family
     assert media_towers(model)
 
 
-@pytest.mark.parametrize("family", PACKABLE)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_model_that_was_not_prepared_raises_with_the_remedy(family):
     with pytest.raises(ConfigError, match="use_packed_attention"):
         tiny.build(family)[0](**batch_of(family)[0])

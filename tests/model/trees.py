@@ -1,5 +1,6 @@
 """Conversations that begin alike, what the stock model makes of each alone, and a plain variable-length kernel."""
 
+import threading
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -7,11 +8,9 @@ from itertools import pairwise
 import torch
 
 from mm_datamodule import PackingCollator
-from mm_datamodule.model import kernels
+from mm_datamodule.model import kernel_checks, kernels, towers
 from tests import tiny
 from tests.encoding.oracle import OPTIONS, chat, encoder_of, gradients, image, sound, stock_fields, summed_loss, video
-
-PACKABLE = [family for family in tiny.FAMILIES if family not in tiny.HYBRIDS]  # as trees too
 
 
 def conversations(family):
@@ -115,32 +114,83 @@ def assert_equals_alone(model, family, expected=None, **options):
     assert all(error < 1e-4 for error in found.values()), found
 
 
-def plain_varlen(query, key, value, bounds, key_bounds, longest, longest_key, *, scale, window_size, **_):
-    """What the kernel computes, with each span's last query at its last key."""
+def plain_varlen(query, key, value, bounds, key_bounds, longest, longest_key, is_causal, scale, left, right):
+    """Yields each span's states, and its scores with its last query at its last key, as CUDA's kernels have them."""
     assert bounds.dtype == key_bounds.dtype == torch.int32
     assert (bounds[-1], key_bounds[-1]) == (len(query), len(key))
-    assert bounds.diff().max() <= longest
-    assert key_bounds.diff().max() <= longest_key
-    (left, right), outputs = window_size, []
-    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    keys, values = (states.split(key_bounds.diff().tolist()) for states in (key, value))
-    for q, k, v in zip(query.split(bounds.diff().tolist()), keys, values, strict=True):
+    assert 0 < bounds.diff().min() <= bounds.diff().max() <= longest
+    assert 0 < key_bounds.diff().min() <= key_bounds.diff().max() <= longest_key
+    assert is_causal == ((left, right) == (-1, 0))
+    assert query.dtype == key.dtype == value.dtype and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
+    groups, scale = query.shape[1] // key.shape[1], scale or query.shape[2] ** -0.5
+    keys, values = (one.float().repeat_interleave(groups, 1).split(key_bounds.diff().tolist()) for one in (key, value))
+    for q, k, v in zip(query.float().split(bounds.diff().tolist()), keys, values, strict=True):
         behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
         seen = ((behind <= left) | (left == -1)) & ((-behind <= right) | (right == -1))
-        scores = torch.einsum("qhd,khd->hqk", q, k).mul(scale).masked_fill(~seen, -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1).to(v.dtype), v))
-    return torch.cat(outputs)
+        yield q, k, v, torch.einsum("qhd,khd->hqk", q, k).mul(scale).masked_fill(~seen, -torch.inf), scale
+
+
+class PlainOperators:
+    """Stands for CUDA's operators. torch's own check each call's arguments and give the results' shapes."""
+
+    def __getattr__(self, name):
+        def call(*arguments, **options):
+            on_meta = [one.to("meta") if torch.is_tensor(one) else one for one in arguments]
+            shapes = getattr(torch.ops.aten, name)(*on_meta, **options)
+            if arguments[0].is_meta:
+                return shapes
+            with torch.autocast("cpu", enabled=False):
+                results = getattr(self, name.removeprefix("_"))(*arguments, **options)
+            assert [one.shape for one in results] == [one.shape for one in shapes[: len(results)]]
+            return [one.to(like.dtype) for one, like in zip(results, shapes, strict=False)]
+
+        return call
+
+    def flash_attention_forward(self, *arguments, scale, window_size_left, window_size_right):
+        *arguments, dropout, is_causal, _ = arguments
+        assert dropout == 0
+        spans = list(plain_varlen(*arguments, is_causal, scale, window_size_left, window_size_right))
+        output = torch.cat([torch.einsum("hqk,khd->qhd", scores.softmax(-1), v) for _, _, v, scores, _ in spans])
+        return output, torch.cat([scores.logsumexp(-1) for *_, scores, _ in spans], 1)
+
+    def flash_attention_backward(self, gradient, query, key, value, output, lse, *rest, scale, **window):
+        assert lse.is_contiguous() and lse.shape == (query.shape[1], len(query))
+        sizes, results = rest[0].diff().tolist(), []
+        spans = plain_varlen(query, key, value, *rest[:4], rest[5], scale, *window.values())
+        given = gradient.float().split(sizes), output.float().split(sizes), lse.split(sizes, 1)
+        for (q, k, v, scores, scale), upstream, out, total in zip(spans, *given, strict=True):
+            weights = (scores - total[..., None]).exp()
+            of_scores = weights * (torch.einsum("qhd,khd->hqk", upstream, v) - (upstream * out).sum(-1).T[..., None])
+            of_keys = (torch.einsum("hqk,qhd->khd", *pair) for pair in ((of_scores * scale, q), (weights, upstream)))
+            by_head = (one.unflatten(1, (key.shape[1], -1)).sum(2) for one in of_keys)
+            results.append((torch.einsum("hqk,khd->qhd", of_scores, k) * scale, *by_head))
+        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+    def efficient_attention_forward(self, query, key, value, bias, *rest, scale):
+        assert (bias, query.shape[2], rest[4:]) == (None, key.shape[2], (0.0, 2, True))
+        spans = plain_varlen(query[0], key[0], value[0], *rest[:4], True, scale, -1, 0)
+        return [torch.cat([torch.einsum("hqk,khd->qhd", scores.softmax(-1), v) for _, _, v, scores, _ in spans])[None]]
+
+
+def as_on_cuda(monkeypatch, kernel="flash"):
+    """Make CPU and meta tensors take the path that CUDA's do where it offers this kernel, less the kernel's check."""
+    monkeypatch.setattr(kernels, "aten", PlainOperators())
+    monkeypatch.setattr(kernel_checks, "_works", lambda name, *_: name == kernel)
+    monkeypatch.setattr(towers, "_STACKS_WINDOWS", ())
+    for device in ("cpu", "meta"):
+        monkeypatch.setitem(kernels.KERNELS, device, kernels.KERNELS["cuda"])
 
 
 def record_varlen_calls(monkeypatch, *, stand_in):
     """Returns a list that gets each call's window. With `stand_in` the CPU takes the path that CUDA does."""
-    calls, kernel = [], plain_varlen if stand_in else kernels.varlen_attn
+    calls, kernel = [], kernels.KERNELS["cuda"]
 
-    def recorded(*arguments, **options):
-        calls.append(options["window_size"])
-        return kernel(*arguments, **options)
+    def recorded(call, *arguments):
+        if threading.current_thread() is threading.main_thread():  # and not the kernel's check
+            calls.append(call.window)
+        return kernel.forward(call, *arguments)
 
-    monkeypatch.setattr(kernels, "varlen_attn", recorded)
+    monkeypatch.setitem(kernels.KERNELS, "cuda", kernel._replace(forward=recorded))
     if stand_in:
-        monkeypatch.setattr(kernels, "has_varlen_kernel", lambda *states: True)
+        as_on_cuda(monkeypatch)
     return calls

@@ -80,4 +80,6 @@ def test_stacked_samples_keep_their_own_patches_and_mrope_positions(size, rows_f
     if rows_first:
         batch["position_ids"] = batch["position_ids"].transpose(0, 1)
     [pack] = PackingDataLoader([batch], 100)
-    torch.testing.assert_close(pack, PackingCollator()(samples))
+    expected = PackingCollator()(samples)
+    assert pack.pop("pack_layout") == expected.pop("pack_layout")
+    torch.testing.assert_close(pack, expected)

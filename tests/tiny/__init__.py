@@ -49,7 +49,7 @@ _RECIPES = {
     "audioflamingo3": multimodal.audioflamingo3,
 }
 FAMILIES = tuple(_RECIPES)
-HYBRIDS = ("qwen3_5", "qwen3_5_moe", "lfm2_vl")  # their packs need `use_packed_attention`, and they take no trees
+HYBRIDS = ("qwen3_5", "qwen3_5_moe", "lfm2_vl")  # their packs need `use_packed_attention`
 
 # The kinds of media that each family takes.
 KINDS = dict.fromkeys(FAMILIES, ("image", "video"))
