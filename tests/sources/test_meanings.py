@@ -59,6 +59,10 @@ def test_reasoning_that_the_answer_holds_is_not_written_again():
     assert not parse(QA | {"answer": f"<think>{PROSE}</think>Lima", "reasoning": PROSE}).messages[-1].extras
 
 
+def test_a_caption_may_have_a_system_prompt():
+    assert turns(parse({"image": "a.jpg", "text": "A", "system": "S"}))[:2] == [["system", "S"], ["user", IMAGE]]
+
+
 def test_a_reasoning_effort_is_no_reasoning():
     row = {"input": [said("user", "Q")], "output": "A", "reasoning": "off", "system_prompt": "S"}
     assert parse(row) == parse(chat(system="S"))

@@ -146,8 +146,7 @@ class RowParser:
     def _chat(self, turns: list[Turn], listed: _Listed, row: TrackedRow) -> Conversation:
         spec = self._spec
         self._check_empty_turns(turns, row)
-        if spec.system_prompt or len(row.meanings) > 1:
-            add_columns(turns, row, spec, self._dataset)
+        add_columns(turns, row, spec, self._dataset)
         if ("label" in row.meanings or "rating" in row.meanings) and turns[-1].role == "assistant":
             check_ratings(row, "".join(turns[-1].texts()), self._filtered, self._dataset.has_classes)
         tools = self._tools(row) if "tools" in row.meanings else ()
