@@ -31,13 +31,17 @@ def stub_kernel():
     aten, states = torch.ops.aten, torch.zeros(1, HEADS, TOKENS, FEATURES)
     result = aten._scaled_dot_product_flash_attention_for_cpu(states, states, states, 0.0, True)
 
-    def forward(query, *_, **__):
-        aten._scaled_dot_product_flash_attention_for_cpu(states, states, states, 0.0, True)
-        return query.detach(), query.new_zeros(HEADS, query.shape[0])
-
     def backward(gradient, query, key, value, *_, **__):
         aten._scaled_dot_product_flash_attention_for_cpu_backward(states, states, states, states, *result, 0.0, True)
         return gradient, key, value
+
+    def forward(query, key, value, *_, **__):
+        aten._scaled_dot_product_flash_attention_for_cpu(states, states, states, 0.0, True)
+        lse = query.new_zeros(HEADS, query.shape[0])
+        if not torch.is_grad_enabled():
+            return query.detach(), lse
+        backward(query, query, key, value)  # autograd would run it, from a node with these three inputs
+        return torch.addcmul(query, key, value), lse
 
     kernels.aten = SimpleNamespace(_flash_attention_forward=forward, _flash_attention_backward=backward)
     kernels.KERNELS["cpu"] = kernels.KERNELS["cuda"]

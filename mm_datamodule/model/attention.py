@@ -264,19 +264,18 @@ def _attend(
 ) -> Any:
     """As transformers calls it: [batch, heads, tokens, features] in, and [batch, tokens, heads, features] out."""
     is_pack = isinstance(attention_mask, PackMask)
-    if stock == "eager" or (is_pack and any(kwargs.get(name) is not None for name in _EAGER_ARGUMENTS)):
-        attend = partial(sys.modules[type(module).__module__].eager_attention_forward, module, **kwargs)
-        eager: Any = attend
-    else:
-        attend, eager = partial(_ATTENTIONS["sdpa"] if is_pack or stock == "sdpa" else stock, module, **kwargs), None
-    if not is_pack:
-        return attend(query, key, value, attention_mask)
-    if any(kwargs.get(name) is not None for name in _WHOLE_ROW_ARGUMENTS):
-        seen = attention_mask.dense
-        return attend(query, key, value, as_additive(seen, query.dtype) if eager and seen.dtype == torch.bool else seen)
-    q, k, v = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-    output = attend_to_pack(q, k, v, attention_mask, kwargs.get("scaling"), kwargs.get("dropout", 0.0), eager)
-    return torch.unflatten(output, 0, (query.shape[0], -1)), None
+    given = {name for name, argument in kwargs.items() if argument is not None}
+    eager = None
+    if stock == "eager" or (is_pack and not given.isdisjoint(_EAGER_ARGUMENTS)):
+        eager = partial(sys.modules[type(module).__module__].eager_attention_forward, module, **kwargs)
+    if not is_pack or not given.isdisjoint(_WHOLE_ROW_ARGUMENTS):
+        attend = eager or partial(_ATTENTIONS["sdpa"] if is_pack or stock == "sdpa" else stock, module, **kwargs)
+        seen = attention_mask.dense if is_pack else attention_mask
+        if is_pack and eager and seen.dtype == torch.bool:
+            seen = as_additive(seen, query.dtype)
+        return attend(query, key, value, seen)
+    scale, dropout = kwargs.get("scaling"), kwargs.get("dropout", 0.0)
+    return attend_to_pack(query, key, value, attention_mask, scale, dropout, eager), None
 
 
 _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()

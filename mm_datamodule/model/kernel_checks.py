@@ -40,14 +40,20 @@ def _works(name: str, device: torch.device, dtype: torch.dtype, features: int) -
         return False
     # A new thread is free of the caller's autocast, inference mode and activation checkpointing.
     with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(_error, _ATTEND[name], device, dtype, features).result()
-    if not error < _TOLERANCE:
+        try:
+            error = thread.submit(_error, _ATTEND[name], device, dtype, features).result()
+            fault = None if error < _TOLERANCE else f"is off by {error:.0%}"
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as refusal:
+            fault = f"raises {refusal!r}"
+    if fault:
         warnings.warn(
-            f"torch's {name} attention kernel is off by {error:.0%} on a test in {dtype} on {device}, so each sample "
-            "gets a call of its own. That is right, but slower. Please report this with your version of torch.",
+            f"torch's {name} attention kernel {fault} on a test in {dtype} on {device}, so each sample gets a call of "
+            "its own. That is right, but slower. Please report this with your version of torch.",
             stacklevel=1,
         )
-    return error < _TOLERANCE
+    return fault is None
 
 
 def _is_offered(name: str, device: torch.device, dtype: torch.dtype, features: int) -> bool:
@@ -86,7 +92,13 @@ def _plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return attend_in_calls(query, key, value, plan_calls(_TREE, None, None, query.device), _SCALE)
+    """Attend to the first sample as a pack of its own, and to the others as a tree, since the two take other routes."""
+    states, first = [part.transpose(0, 1)[None] for part in (query, key, value)], _TREE[0].length
+    q, k, v = (part[:, :, :first] for part in states)
+    pack = attend_in_calls(q, k, v, plan_calls(_TREE[:1], None, None, query.device), _SCALE)
+    q, k, v = states
+    tree = attend_in_calls(q, k, v, plan_calls(_TREE, None, None, query.device), _SCALE)
+    return torch.cat([pack[0], tree[0, first:]])
 
 
 def _efficient(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ _CAUSAL_FROM_BOTTOM_RIGHT = 2  # the memory-efficient kernel's `custom_mask_type
 class Kernel(NamedTuple):
     forward: Callable[..., tuple[Tensor, Tensor]]  # (call, scale, query, key, value) -> output, log-sum-exp
     backward: Callable[..., Any]  # (call, scale, gradient, query, key, value, output, log-sum-exp) -> three gradients
+    is_one_operator: bool  # autograd then differentiates `forward` at less cost to the host than we could
 
 
 def _flash_arguments(call: Call, scale: float | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -95,7 +96,10 @@ def as_additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
 
 
-KERNELS = {"cpu": Kernel(_cpu_forward, _cpu_backward), "cuda": Kernel(_flash_forward, _flash_backward)}
+KERNELS = {
+    "cpu": Kernel(_cpu_forward, _cpu_backward, is_one_operator=False),
+    "cuda": Kernel(_flash_forward, _flash_backward, is_one_operator=True),
+}
 
 
 def memory_efficient(call: Call, scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

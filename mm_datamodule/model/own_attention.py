@@ -47,9 +47,7 @@ def packed_attention(
     if window is not None and window < 1:
         raise ConfigError(f"window must be at least 1, or None, not {window!r}.")
     mask = _mask_of(batch, (query.shape[0], query.shape[2]), query.device, window)
-    q, k, v = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-    output = attend_to_pack(q, k, v, mask, scale, dropout_p, None)
-    return torch.unflatten(output, 0, (query.shape[0], -1)).transpose(1, 2)
+    return attend_to_pack(query, key, value, mask, scale, dropout_p, None).transpose(1, 2)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # the segments differ in every batch

@@ -1,7 +1,4 @@
-"""Attention over a pack: in calls of a variable-length kernel where that will do, and else a call for each segment.
-
-States are `[tokens, heads, features]`, with the batch's rows laid end to end.
-"""
+"""Attention over a pack: by a variable-length kernel where that will do, and else by a call for each segment."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,20 +13,27 @@ from mm_datamodule.model.kernel_checks import has_kernel
 from mm_datamodule.model.kernels import as_additive, memory_efficient
 from mm_datamodule.model.pack import Segment
 from mm_datamodule.model.pack_mask import PackMask, causal_mask
-from mm_datamodule.model.span_attention import attend_by_table, attend_in_calls
+from mm_datamodule.model.span_attention import attend_by_table, attend_in_calls, end_to_end
 
 
 def attend_to_pack(
     query: Tensor, key: Tensor, value: Tensor, mask: PackMask, scale: float | None, dropout: float, eager: Any
 ) -> Tensor:
-    """`eager`, if given, is the model's own attention function, to be called with a segment's states and mask."""
+    """Take `[rows, heads, tokens, features]`, and return `[rows, tokens, heads, features]`, as transformers does.
+
+    `eager`, if given, is the model's own attention function, to be called with a segment's states and mask.
+    """
     if eager is None:
         query, key, value = autocast(query, key, value)
-    if eager is not None or dropout or mask.has_own_rule or not has_kernel("flash", query, value):
-        return _attend_by_path(query, key, value, mask, scale, dropout, eager)  # type: ignore[no-any-return]
-    if torch.compiler.is_compiling():
-        return attend_by_table(query, key, value, mask.pack.table, mask.window, mask.chunk, scale)[0]  # type: ignore[no-any-return]
-    return attend_in_calls(query, key, value, mask.calls, scale)
+    is_fused = eager is None and not dropout and not mask.has_own_rule and has_kernel("flash", query, value)
+    if is_fused and not torch.compiler.is_compiling():
+        return attend_in_calls(query, key, value, mask.calls, scale)
+    states = [end_to_end(part) for part in (query, key, value)]
+    if is_fused:
+        output, _ = attend_by_table(*states, mask.pack.table, mask.window, mask.chunk, scale)
+    else:
+        output = _attend_by_path(*states, mask, scale, dropout, eager)
+    return torch.unflatten(output, 0, (query.shape[0], -1))
 
 
 def autocast(*states: Tensor) -> Sequence[Tensor]:

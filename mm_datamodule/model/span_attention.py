@@ -17,21 +17,38 @@ from mm_datamodule.model.spans import Call, plan_calls
 
 
 def attend_in_calls(query: Tensor, key: Tensor, value: Tensor, calls: Sequence[Call], scale: float | None) -> Tensor:
-    """States are `[tokens, heads, features]`. Only they and the result are kept for the backward pass."""
-    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), calls, scale)  # type: ignore[no-any-return]
+    """Take `[rows, heads, tokens, features]`, and return `[rows, tokens, heads, features]`, as transformers does.
+
+    Only the states and the result are kept for the backward pass.
+    """
+    kernel = KERNELS[query.device.type]
+    if kernel.is_one_operator and len(calls) == 1 and calls[0].key_slots is None:
+        output, _ = kernel.forward(calls[0], scale, *(end_to_end(part).contiguous() for part in (query, key, value)))
+        return output.view(query.shape[0], -1, *output.shape[1:])
+    return _Attention.apply(query, key, value, calls, scale)  # type: ignore[no-any-return]
+
+
+def end_to_end(states: Tensor) -> Tensor:
+    """Turn `[rows, heads, tokens, features]` into the kernels' `[tokens, heads, features]`."""
+    return states.transpose(1, 2).flatten(0, 1)
 
 
 class _Attention(torch.autograd.Function):
+    """It changes the states' shapes itself, which saves the host a graph node for each change."""
+
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: Any, scale: float | None) -> Tensor:
-        output, lse = _forward(calls, scale, query, key, value)
-        ctx.save_for_backward(query, key, value, output, lse)
+        states = [end_to_end(part).contiguous() for part in (query, key, value)]
+        output, lse = _forward(calls, scale, *states)
+        ctx.save_for_backward(*states, output, lse)
         ctx.options = calls, scale
-        return output
+        return output.view(query.shape[0], -1, *output.shape[1:])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(*ctx.options, gradient.contiguous(), *ctx.saved_tensors), None, None
+        rows, tokens, _, features = gradient.shape
+        parts = _backward(*ctx.options, gradient.flatten(0, 1).contiguous(), *ctx.saved_tensors)
+        return *(part.view(rows, tokens, -1, features).transpose(1, 2) for part in parts), None, None
 
 
 def _forward(
@@ -39,14 +56,14 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     kernel, merged = KERNELS[query.device.type], None
     for call in calls:
-        states = gather(query, call.query_slots), gather(key, call.key_slots), gather(value, call.key_slots)
+        states = _gather(query, call.query_slots), _gather(key, call.key_slots), _gather(value, call.key_slots)
         part = kernel.forward(call, scale, *states)
         if merged is None and call.query_slots is None:
             merged = part
         else:
             merged = _merge(merged or _nothing(query, part[1].dtype), part, call.query_slots)
     assert merged is not None
-    return merged[0].to(query.dtype), merged[1]
+    return _as(query.dtype, merged[0]), merged[1]
 
 
 def _nothing(query: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -71,10 +88,10 @@ def _backward(calls: Sequence[Call], scale: float | None, *tensors: Tensor) -> l
     totals: list[Any] = [None] * 3
     for call in calls:
         of_queries, of_keys = call.query_slots, call.key_slots
-        gathered = map(gather, tensors, (of_queries, of_queries, of_keys, of_keys, of_queries, of_queries))
+        gathered = map(_gather, tensors, (of_queries, of_queries, of_keys, of_keys, of_queries, of_queries))
         parts = kernel.backward(call, scale, *gathered)
         totals = list(map(_add, totals, parts, (of_queries, of_keys, of_keys), states))
-    return [total.to(like.dtype) for total, like in zip(totals, states, strict=True)]
+    return [_as(like.dtype, total) for total, like in zip(totals, states, strict=True)]
 
 
 def _add(total: Tensor | None, part: Tensor, slots: Tensor | None, like: Tensor) -> Tensor:
@@ -82,11 +99,15 @@ def _add(total: Tensor | None, part: Tensor, slots: Tensor | None, like: Tensor)
     if total is None and slots is None:
         return part
     dtype = torch.promote_types(like.dtype, torch.float32)
-    total = torch.zeros_like(like, dtype=dtype) if total is None else total.to(dtype)
-    return total.add_(part) if slots is None else total.index_add_(0, slots, part.to(dtype))
+    total = torch.zeros_like(like, dtype=dtype) if total is None else _as(dtype, total)
+    return total.add_(part) if slots is None else total.index_add_(0, slots, _as(dtype, part))
 
 
-def gather(states: Tensor, slots: Tensor | None) -> Tensor:
+def _as(dtype: torch.dtype, values: Tensor) -> Tensor:
+    return values if values.dtype == dtype else values.to(dtype)  # even a `to` that does nothing takes the host's time
+
+
+def _gather(states: Tensor, slots: Tensor | None) -> Tensor:
     return states if slots is None else states.index_select(0, slots)
 
 

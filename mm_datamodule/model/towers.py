@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from mm_datamodule.model.kernel_checks import has_kernel
 from mm_datamodule.model.pack import from_host
 from mm_datamodule.model.pack_attention import autocast
-from mm_datamodule.model.span_attention import attend_in_calls
+from mm_datamodule.model.span_attention import attend_in_calls, end_to_end
 from mm_datamodule.model.spans import Call
 
 WINDOWED = "windowed_sdpa"
@@ -90,14 +90,14 @@ def _as_one_window(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     if (edges := kwargs.pop("windows", None)) is None:
         return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
-    query, key, value = autocast(*(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))
+    query, key, value = autocast(query, key, value)
     scale, dropout = kwargs.get("scaling"), kwargs.get("dropout", 0.0)
     if not dropout and query.device.type not in _STACKS_WINDOWS and has_kernel("flash", query, value):
-        longest = int(edges.diff().max()) if edges.is_cpu else len(query)
+        longest = int(edges.diff().max()) if edges.is_cpu else query.shape[2]
         bounds = from_host(edges.int(), query.device) if edges.is_cpu else edges.int()
-        return attend_in_calls(query, key, value, [Call(bounds, bounds, longest, longest, (-1, -1))], scale)[None], None
+        return attend_in_calls(query, key, value, [Call(bounds, bounds, longest, longest, (-1, -1))], scale), None
     slots, groups, places = _group_windows(tuple(edges.tolist()))
-    states = [query, key, value]
+    states = [end_to_end(part) for part in (query, key, value)]
     if slots is not None:
         states = [part.index_select(0, from_host(slots, query.device)) for part in states]
     outputs = []

@@ -3,7 +3,13 @@ from unittest import mock
 import pytest
 import torch
 
+from mm_datamodule import PackingCollator
 from mm_datamodule.batching.device import to_device
+
+
+def test_a_packs_layout_is_passed_on_as_it_is():
+    batch = PackingCollator()([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
+    assert to_device(batch, torch.device("meta"))["pack_layout"] is batch["pack_layout"]
 
 
 @pytest.mark.parametrize(("device", "non_blocking"), [("cuda", True), ("mps", False), ("xpu", False)])

@@ -26,6 +26,10 @@ LAYOUTS = {
 }
 
 
+def as_one_row(states):
+    return [part.transpose(0, 1)[None] for part in states]
+
+
 def each_alone(query, key, value, segments, blocks, window):
     path, outputs = [], []
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
@@ -63,7 +67,9 @@ def test_the_kernel_equals_plain_attention_on_each_path(layout, window, device, 
     pack = Pack.of(torch.zeros(1, sum(lengths), device=device), PackLayout(lengths, shared), blocks)
     arguments = {"config": SimpleNamespace(), "local_size": window, "allow_is_causal_skip": True}
     mask = PackMask(pack, arguments, additive=False)
-    actual = with_gradients(lambda *s: attend_to_pack(*s, mask, 0.2, 0.0, None), [s.to(device) for s in states])
+    actual = with_gradients(
+        lambda *s: attend_to_pack(*as_one_row(s), mask, 0.2, 0.0, None)[0], [s.to(device) for s in states]
+    )
     expected = with_gradients(lambda *s: each_alone(*s, segments, blocks, window), [s.float() for s in states])
     assert calls, "the variable-length kernel was not chosen"
     # By token, so that one wrong branch shows. A token's scale has a floor, as some gradients are nearly zero.

@@ -11,7 +11,7 @@ from mm_datamodule.model import kernel_checks, kernels
 from mm_datamodule.model.pack import read_table
 from mm_datamodule.model.span_attention import attend_in_calls
 from mm_datamodule.model.spans import plan_calls
-from tests.gpu.test_kernel import each_alone
+from tests.gpu.test_kernel import as_one_row, each_alone
 from tests.model.trees import as_on_cuda
 
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def test_random_trees_equal_plain_attention_on_each_path(path, monkeypatch):
         forms.add((len(calls) > 1, calls[0].key_slots is None))
         *states, upstream = torch.randn(sum(own for _, own in branches), 12, 8).split([4, 2, 2, 4], 1)
         states = [part.requires_grad_() for part in states]
-        outputs = attend_in_calls(*states, calls, 0.2), each_alone(*states, branches, blocks, window)
+        outputs = attend_in_calls(*as_one_row(states), calls, 0.2)[0], each_alone(*states, branches, blocks, window)
         torch.testing.assert_close(*((output, *torch.autograd.grad(output, states, upstream)) for output in outputs))
     assert len(forms) == 4
 
