@@ -1,6 +1,5 @@
 """The variable-length kernel in bfloat16, forward and backward, against each sample alone."""
 
-from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +13,17 @@ from mm_datamodule.model.pack import Pack
 from mm_datamodule.model.pack_attention import attend_to_pack
 from mm_datamodule.model.pack_mask import PackMask
 from tests import tiny
-from tests.model.trees import alone, batch_of, errors, moved, record_varlen_calls, relative_error, run_alone
+from tests.model.trees import (
+    alone,
+    as_one_row,
+    batch_of,
+    each_alone,
+    errors,
+    moved,
+    record_varlen_calls,
+    relative_error,
+    run_alone,
+)
 
 # Each segment's shared and own tokens, and the edges of image blocks.
 LAYOUTS = {
@@ -24,27 +33,6 @@ LAYOUTS = {
     "many_branches": ([(0, 400), *[(399, 1)] * 40], []),
     "deep_with_blocks": ([(0, 400), *[(399, 1)] * 20, (300, 30), *[(320, 2)] * 10], [10, 60, 425, 435]),
 }
-
-
-def as_one_row(states):
-    return [part.transpose(0, 1)[None] for part in states]
-
-
-def each_alone(query, key, value, segments, blocks, window):
-    path, outputs = [], []
-    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    block = torch.full((len(query),), -1)
-    for start, end in zip(blocks[::2], blocks[1::2], strict=True):
-        block[start:end] = start
-    for (shared, own), end in zip(segments, accumulate(own for _, own in segments), strict=True):
-        path = [*path[:shared], *range(end - own, end)]
-        behind = torch.arange(len(path))[:, None] - torch.arange(len(path))
-        seen = ((behind >= 0) | ((block[path] == block[path, None]) & (block[path] >= 0))) & (behind < (window or 1e9))
-        scores = torch.einsum("qhd,khd->hqk", query[path[shared:]], key[path]).mul(0.2)
-        outputs.append(
-            torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen[shared:], -torch.inf).softmax(-1), value[path])
-        )
-    return torch.cat(outputs)
 
 
 @pytest.mark.rehearsed

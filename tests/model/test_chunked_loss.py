@@ -1,6 +1,7 @@
 """The output layer in chunks. The oracle is the stock model's logits on each sample alone."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,13 +12,14 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mm_datamodule import batch_loss, sample_log_probs, use_packed_attention
-from mm_datamodule.model import chunked_loss
+from mm_datamodule.model import chunked_loss, output_layer
 from mm_datamodule.model.sharding import shard_by_layer
 from tests import tiny
 from tests.encoding.oracle import gradients, summed_loss
 from tests.model.test_attention import SHAPE
 from tests.model.test_sample_loss import laid_out
 from tests.model.trees import alone, relative_error, samples_of
+from tests.processes import on_ranks
 
 ROWS = 3  # of a chunk
 
@@ -137,21 +139,12 @@ def test_a_hook_on_the_output_layer_sees_all_logits_at_once(chunked):
     assert seen == [info.label_tokens]
 
 
-@pytest.fixture
-def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
 def under(wrapper, model):
     if wrapper == "ddp":
         return torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     if wrapper == "fsdp":
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
-    if wrapper == "compile":
-        return torch.compile(model, backend="eager")
-    mesh = init_device_mesh("cpu", (1,))
+    mesh = init_device_mesh("cpu", (2,))
     if wrapper == "fsdp2":
         shard_by_layer(model, mesh, None)
     else:
@@ -159,26 +152,38 @@ def under(wrapper, model):
     return model
 
 
-@pytest.mark.parametrize(
-    ("wrapper", "name"),
-    [
-        *((wrapper, name) for wrapper in ("ddp", "fsdp", "fsdp2", "resharding") for name in ("tied", "adapted")),
-        ("compile", "tied"),
-    ],
-)
-def test_chunks_work_within_wrappers(wrapper, name, chunked, one_rank, monkeypatch):
-    model, (batch, info), sizes = MODELS[name](), laid_out("llama", "pack"), []
-    expected = gradients(model, losses_alone(model).sum() / info.label_tokens)
+WRAPPED = [(wrapper, name) for wrapper in ("ddp", "fsdp", "fsdp2", "resharding") for name in ("tied", "adapted")]
+
+
+def _errors_within_wrappers():
+    """The first rank has chunks, and the second none. Each takes one step with either function."""
+    dist.init_process_group("gloo")
+    errors, (batch, info) = {}, laid_out("llama", "pack")
+    chunked_loss.CHUNK_LOGITS = ROWS * text_model().config.vocab_size * (1000 if dist.get_rank() else 1)
+    for wrapper, name in WRAPPED:
+        expected = gradients(model := MODELS[name](), losses_alone(model).sum() / info.label_tokens)
+        wrapped = under(wrapper, model := MODELS[name]())
+        with mock.patch.object(output_layer, "chunked_losses", wraps=chunked_loss.chunked_losses) as chunks:
+            batch_loss(wrapped, batch, info).backward()
+            (-sample_log_probs(wrapped, batch, info).sum() / info.label_tokens).backward()
+        assert chunks.call_count == (0 if dist.get_rank() else 2)
+        with FullyShardedDataParallel.summon_full_params(wrapped, with_grads=True):
+            found = [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
+            found = torch.cat([(one.full_tensor() if hasattr(one, "full_tensor") else one).flatten() for one in found])
+        errors[wrapper, name] = relative_error(found / 2, expected)
+    return errors
+
+
+@pytest.mark.slow
+def test_chunks_work_under_ddp_and_fsdp_even_if_only_one_rank_has_them():
+    for errors in on_ranks(_errors_within_wrappers, timeout=120):
+        assert all(error < 1e-5 for error in errors.values()), errors
+
+
+def test_chunks_work_in_a_compiled_model(chunked):
+    model, (batch, info) = text_model(), laid_out("llama", "pack")
     chunked(model)
-    monkeypatch.setattr(
-        "mm_datamodule.model.output_layer.chunked_losses",
-        lambda *arguments: sizes.append(arguments[-1]) or chunked_loss.chunked_losses(*arguments),
-    )
-    wrapped = under(wrapper, model)
-    wrapped.zero_grad()
-    batch_loss(wrapped, batch, info).backward()
-    (-sample_log_probs(wrapped, batch, info).sum() / info.label_tokens).backward()
-    found = [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
-    found = torch.cat([(one.to_local() if hasattr(one, "to_local") else one).flatten() for one in found])
-    assert sizes == [ROWS, ROWS]
-    assert relative_error(found / 2, expected) < 1e-5
+    with mock.patch.object(output_layer, "chunked_losses", wraps=chunked_loss.chunked_losses) as chunks:
+        found = gradients(model, batch_loss(torch.compile(model, backend="eager"), batch, info))
+    assert chunks.call_count == 1
+    assert relative_error(found, gradients(model, losses_alone(model).sum() / info.label_tokens)) < 1e-5

@@ -11,8 +11,7 @@ from mm_datamodule.model import kernel_checks, kernels
 from mm_datamodule.model.pack import read_table
 from mm_datamodule.model.span_attention import attend_in_calls
 from mm_datamodule.model.spans import plan_calls
-from tests.gpu.test_kernel import as_one_row, each_alone
-from tests.model.trees import as_on_cuda
+from tests.model.trees import as_on_cuda, as_one_row, each_alone
 
 CPU = torch.device("cpu")
 

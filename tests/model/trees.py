@@ -3,7 +3,7 @@
 import threading
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -112,6 +112,27 @@ def errors(model, batch, places, expected):
 def assert_equals_alone(model, family, expected=None, **options):
     found = errors(model, *batch_of(family, **options), expected or alone(family))
     assert all(error < 1e-4 for error in found.values()), found
+
+
+def as_one_row(states):
+    return [part.transpose(0, 1)[None] for part in states]
+
+
+def each_alone(query, key, value, segments, blocks, window):
+    path, outputs = [], []
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    block = torch.full((len(query),), -1)
+    for start, end in zip(blocks[::2], blocks[1::2], strict=True):
+        block[start:end] = start
+    for (shared, own), end in zip(segments, accumulate(own for _, own in segments), strict=True):
+        path = [*path[:shared], *range(end - own, end)]
+        behind = torch.arange(len(path))[:, None] - torch.arange(len(path))
+        seen = ((behind >= 0) | ((block[path] == block[path, None]) & (block[path] >= 0))) & (behind < (window or 1e9))
+        scores = torch.einsum("qhd,khd->hqk", query[path[shared:]], key[path]).mul(0.2)
+        outputs.append(
+            torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen[shared:], -torch.inf).softmax(-1), value[path])
+        )
+    return torch.cat(outputs)
 
 
 def plain_varlen(query, key, value, bounds, key_bounds, longest, longest_key, is_causal, scale, left, right):
