@@ -17,7 +17,6 @@ trainer:
   precision: bf16-mixed
   max_steps: 1000
   check_val_every_n_epoch: null
-  val_check_interval: 200 # counts a rank's micro-batches, so 200 steps on 8 GPUs and 25 on one
-  gradient_clip_val: 1.0
+  val_check_interval: 200 # steps
   log_every_n_steps: 1
   default_root_dir: runs/anneal

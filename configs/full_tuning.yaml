@@ -16,6 +16,5 @@ data:
 trainer:
   precision: bf16-mixed
   max_epochs: 1
-  gradient_clip_val: 1.0
   log_every_n_steps: 1
   default_root_dir: runs/full_tuning

@@ -21,6 +21,5 @@ trainer:
   strategy: ddp
   precision: bf16-mixed
   max_epochs: 1
-  gradient_clip_val: 1.0
   log_every_n_steps: 1
   default_root_dir: runs/lora

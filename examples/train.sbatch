@@ -20,15 +20,6 @@ set -euo pipefail
 config=${1:?Give a config and a folder for the run.} folder=${2:?Give a folder for the run after the config.}
 shift 2
 
-# The time limit leaves hpc_ckpt_N.ckpt, a pre-emption last-STEP.ckpt, and a lost node only the regular checkpoint.
-# Any of them may be the newest. A sharded checkpoint is a folder, which is whole once it has its meta.pt.
-newest=
-for checkpoint in "$folder"/hpc_ckpt_*.ckpt "$folder"/checkpoints/*.ckpt; do
-    if [[ (-f $checkpoint || -f $checkpoint/meta.pt) && $checkpoint -nt $newest ]]; then
-        newest=$checkpoint
-    fi
-done
-
 # A pre-emption sends SIGTERM to this shell too. If the shell ended, the job would end before the ranks had saved.
 trap : TERM
 
@@ -41,4 +32,4 @@ srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" mm-datamodule f
     --trainer.callbacks+=ModelCheckpoint \
     --trainer.callbacks.dirpath="$folder/checkpoints" \
     --trainer.callbacks.every_n_train_steps="${SAVE_EVERY:-500}" \
-    "$@" ${newest:+--ckpt_path="$newest"}
+    --ckpt_path=last "$@"

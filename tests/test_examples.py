@@ -24,7 +24,6 @@ def shapes(tmp_path_factory):
 
 def test_every_example_is_run_by_a_test():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {
-        "merge_adapter",  # in test_recipes.py
         "draw_shapes",
         "own_model",
         "own_module",

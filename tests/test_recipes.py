@@ -10,7 +10,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -140,15 +139,18 @@ def test_grounding_trains_on_boxes_and_dpo_starts_from_its_merged_adapter(run):
     run("fit --config configs/grounding.yaml")
     assert has_learnt("runs/grounding/adapter")
 
-    script, *folders = shlex.split(re.search(r"^python (examples/merge_adapter.*)", PAGE, re.M)[1])
-    runpy.run_path(str(ROOT / script))["main"](*folders)
+    arguments = shlex.split(re.search(r"^mm-datamodule (export .*)", PAGE, re.M)[1])
+    assert main(arguments) == 0
+    folders = arguments[1:3]
     adapted = PeftModel.from_pretrained(tiny.build("qwen2_5_vl")[0], folders[0])
     tokens, merged = torch.arange(20, 40)[None], AutoModelForImageTextToText.from_pretrained(folders[1])
     torch.testing.assert_close(merged(input_ids=tokens).logits, adapted(input_ids=tokens).logits, atol=1e-4, rtol=0)
     assert not weights(merged).equal(weights(tiny.build("qwen2_5_vl")[0]))
 
     run("fit --config configs/dpo.yaml --model")
-    assert json.loads(Path("runs/dpo/adapter/adapter_config.json").read_text())["base_model_name_or_path"] == folders[1]
+    assert json.loads(Path("runs/dpo/adapter/adapter_config.json").read_text())["base_model_name_or_path"].endswith(
+        folders[1]
+    )
     assert has_learnt("runs/dpo/adapter")
     assert logged("dpo", "train_loss")[0] == pytest.approx(math.log(2), abs=0.03)  # the model is its own reference
 
@@ -235,15 +237,6 @@ def test_a_slurm_job_outlives_its_time_limit_a_pre_emption_and_a_lost_node(submi
     assert Path("requeued").read_text() == "requeue 77\n" * 2
     start("whole")
     assert Path("out/a job/model.safetensors").read_bytes() == Path("out/whole/model.safetensors").read_bytes()
-
-
-@pytest.mark.slow
-def test_the_slurm_script_passes_over_a_half_written_sharded_checkpoint(submit):
-    for age, name in enumerate(["last-9.ckpt/__0_0.distcp", "last-6.ckpt/meta.pt", "last-3.ckpt/meta.pt"]):
-        (path := Path("job/checkpoints", name)).parent.mkdir(parents=True)
-        path.touch()
-        os.utime(path.parent, (time.time() - 60 * age,) * 2)
-    assert task_of(submit, "any.yaml", "job")[-1] == "--ckpt_path=job/checkpoints/last-6.ckpt"
 
 
 @pytest.mark.slow

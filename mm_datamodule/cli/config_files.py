@@ -77,6 +77,8 @@ def check_config_files(arguments: Sequence[str]) -> None:
         try:
             path.read_text(encoding="utf-8")  # YAML allows UTF-16, and LightningCLI does not
             raise_faults(document)
+            if isinstance(document, dict) and (misplaced := document.keys() & {"optimizer", "lr_scheduler"}):
+                raise ConfigError(f"`{min(misplaced)}` is an argument of the model. Move it under `model`.")
             data = document.get("data") if isinstance(document, dict) else None
             for key, value in data.items() if isinstance(data, dict) else ():
                 if key.endswith("mixture"):

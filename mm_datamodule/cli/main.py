@@ -13,13 +13,14 @@ from typing import Any
 
 from mm_datamodule.cli.config_files import check_config_files
 from mm_datamodule.errors import UserError
-from mm_datamodule.types.text import printable
+from mm_datamodule.types.text import for_message, printable
 
 _COMMANDS = {
     "fit": ("trainer", "Train a model."),
     "validate": ("trainer", "Give the validation loss."),
     "test": ("trainer", "Give the test loss."),
     "predict": ("trainer", "Generate an answer for each row of predict_mixture."),
+    "export": ("export", "Turn a checkpoint or an adapter into a folder that transformers loads."),
     "inspect": ("inspect", "See what a run will do with the data, without loading weights."),
     "show": ("show", "See a sample, a pack or a step as the model will."),
     "index": ("index", "Build, locate or clear the index cache."),
@@ -34,7 +35,7 @@ def _plain_warnings() -> Iterator[None]:
 
     def plain(message: Warning | str, category: type[Warning], filename: str, lineno: int, line: Any = None) -> str:
         if Path(filename).is_relative_to(package):
-            return f"warning: {message}\n"
+            return f"warning: {for_message(str(message))}\n"
         return usual(message, category, filename, lineno, line)
 
     warnings.formatwarning = plain
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="mm-datamodule",
         description="Packed multimodal batches for PyTorch Lightning.",
-        epilog="All commands read the same YAML file: mm-datamodule COMMAND --config FILE",
+        epilog="All commands but export read the same YAML file: mm-datamodule COMMAND --config FILE",
     )
     parser.add_argument("--version", action="version", version=version("mm-datamodule"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

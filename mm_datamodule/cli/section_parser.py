@@ -1,11 +1,28 @@
 """The parser of config files that all commands share."""
 
-from typing import Any
+import argparse
+import textwrap
+from typing import Any, NoReturn
 
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.types.text import for_message
+
+_HEADINGS = {
+    "model": "model: the arguments of FineTuner",
+    "data": "data: the arguments of MultimodalDataModule",
+}
+_OTHERS = """
+others:
+  -c, --config FILE          A YAML file with these sections. Of several, later ones win.
+  --ckpt_path FILE           A checkpoint to go on from or to evaluate, or "last" for this run's newest.
+  --trainer.NAME VALUE       Any argument of Lightning's Trainer, such as max_epochs, devices or precision.
+  --model CLASS              PreferenceTuner or a subclass of your own. --model.help CLASS lists its arguments.
+  --seed_everything N        Seeds the model's random numbers.
+  --print_config             Print every setting with its value, and exit.
+"""
 
 
 class SectionParser(LightningArgumentParser):
@@ -27,3 +44,25 @@ class SectionParser(LightningArgumentParser):
                     "It must hold settings, each as `name: value` on an indented line of its own."
                 )
         return config
+
+    def error(self, message: str, *more: Any, **options: Any) -> NoReturn:
+        super().error(for_message(message), *more, **options)  # it quotes the value that it refuses
+
+    def format_help(self, *arguments: Any, **options: Any) -> str:
+        """Give a line to each of our arguments, where jsonargparse would give 600 to Lightning's and ours."""
+        sections = {name: self._help_lines(name) for name in _HEADINGS}
+        if not sections["data"]:  # the help of one class, as for --model.help
+            return str(super().format_help(*arguments, **options))
+        parts = (f"\n{_HEADINGS[name]}\n{''.join(lines)}" for name, lines in sections.items() if lines)
+        return f"{self.format_usage()}{''.join(parts)}{_OTHERS}"
+
+    def _help_lines(self, section: str) -> list[str]:
+        lines = {}
+        for action in self._actions:
+            if action.dest.startswith(f"{section}.") and not action.dest.endswith(".help"):
+                has_default = action.default not in (None, argparse.SUPPRESS)
+                default = f" (default: {action.default})" if has_default else ""
+                summary = (action.help or "").partition(". ")[0].removesuffix(".")
+                summary = textwrap.shorten(summary, 84 - len(default), placeholder="...")
+                lines[action.dest] = f"  --{action.dest:<32}{summary}{default}\n"
+        return list(lines.values())

@@ -1,6 +1,5 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI over FineTuner or a subclass, and the DataModule."""
 
-import math
 import sys
 import warnings
 import zipfile
@@ -12,6 +11,7 @@ import orjson
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -22,15 +22,13 @@ from mm_datamodule.datamodule import MultimodalDataModule
 from mm_datamodule.encoding.pretrained import without_token
 from mm_datamodule.errors import ConfigError, UserError
 from mm_datamodule.storage.files import is_url
+from mm_datamodule.trainer.checkpoints import RegularCheckpoint
 from mm_datamodule.trainer.efficiency import PackingEfficiencyCallback
 from mm_datamodule.trainer.finetuner import FineTuner
 from mm_datamodule.trainer.preference_tuner import PreferenceTuner  # noqa: F401  (so that its bare name is known)
+from mm_datamodule.trainer.progress import StepBar, StepLog
+from mm_datamodule.types.text import redacted_settings
 
-_FIGURES = {
-    "val_loss": "validation loss {:.4f}",
-    "data/packing_efficiency": "packing efficiency {:.1%}",
-    "data/tokens_per_step": "{:,.0f} tokens a step",
-}
 # Warnings that would come with every run, and ask nothing of the user.
 _NOISE = (
     "LightningCLI's args parameter",
@@ -60,33 +58,22 @@ class _PredictionFiles(Callback):
         rank_zero_info(f"Wrote the predictions to {self.path.with_name('predictions-*.jsonl')}")
 
 
-class _ValidationLines(Callback):
-    """Prints a line after each validation, since a progress bar keeps only the latest figures and a log gets none."""
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics = trainer.callback_metrics
-        figures = [form.format(float(metrics[name])) for name, form in _FIGURES.items() if name in metrics]
-        if shared := float(metrics.get("data/shared_tokens_fraction", 0)):
-            figures.append(f"{shared:.0%} of them saved by sharing")
-        is_partial = trainer.sanity_checking and math.isfinite(trainer.num_sanity_val_steps)
-        if figures and not is_partial:
-            pl_module.print(f"Step {trainer.global_step:,}: {', '.join(figures)}")
-            sys.stdout.flush()
-
-
 class _ConfigFile(SaveConfigCallback):
-    """Saves the run's settings beside its logs, without any access token."""
+    """Saves the run's settings beside its logs, without any secret."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.config = _without_tokens(self.config)
+        self.config = _without_secrets(self.config)
         super().setup(trainer, pl_module, stage)
 
 
-def _without_tokens(config: Any) -> Any:
+def _without_secrets(config: Any) -> Any:
     config = config.clone()
     for key in ("model.model_kwargs", "model.init_args.model_kwargs", "data.processor_kwargs"):
         if config.get(key):
             config[key] = without_token(config[key])
+    for key, value in list(config.items()):
+        name = key.rpartition(".")[2]
+        config[key] = redacted_settings({name: value})[name]
     return config
 
 
@@ -110,6 +97,10 @@ class _Cli(LightningCLI):
         _check_checkpoint(str(config.ckpt_path))
         if config.data.model_name_or_path is None:
             config.data.model_name_or_path = config.model.get("init_args", config.model).get("model_name_or_path")
+        flags = config.trainer
+        has_end = flags.max_epochs is not None or flags.max_steps != -1 or flags.max_time or flags.min_steps
+        if self.subcommand == "fit" and not has_end:  # Lightning would train for 1,000 epochs
+            flags.max_epochs = flags.min_epochs or 1
 
     def instantiate_classes(self) -> None:
         try:
@@ -120,24 +111,33 @@ class _Cli(LightningCLI):
             raise
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        given = self.config_init[str(self.subcommand)].trainer.callbacks
+        has_own_bar = any(isinstance(one, ProgressBar) for one in (given if isinstance(given, list) else [given]))
         try:
-            return super().instantiate_trainer(**kwargs)
+            trainer = super().instantiate_trainer(**kwargs)
         except (ValueError, MisconfigurationException) as error:  # how Lightning refuses a flag
             raise ConfigError(f"trainer: {error}") from error
+        if trainer.progress_bar_callback and not has_own_bar:
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
+            place = callbacks.index(trainer.progress_bar_callback)
+            callbacks[place : place + 1] = [StepBar()] if sys.stdout.isatty() else []
+        return trainer
 
     def before_fit(self) -> None:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, PackingEfficiencyCallback) for callback in callbacks):
             callbacks.insert(0, PackingEfficiencyCallback())
-        callbacks.append(_ValidationLines())
+        callbacks.append(StepLog())
+        if self.trainer.checkpoint_callbacks:
+            callbacks.append(RegularCheckpoint())
 
-    def fit(self, **arguments: Any) -> None:
-        if str(arguments.get("ckpt_path")) == "last":
+    def after_instantiate_classes(self) -> None:
+        command = str(self.subcommand)
+        if str(self.config_init[command].ckpt_path) == "last":
             config = self.config.clone()
-            config["fit"] = _without_tokens(config["fit"])
-            as_saved = yaml.safe_load(self.parser.dump(config, skip_none=False))["fit"]
-            arguments["ckpt_path"] = last_checkpoint(self.trainer, as_saved)
-        self.trainer.fit(**arguments)
+            config[command] = _without_secrets(config[command])
+            as_saved = yaml.safe_load(self.parser.dump(config, skip_none=False))[command]
+            self.config_init[command].ckpt_path = last_checkpoint(self.trainer, as_saved, resumes=command == "fit")
 
     def before_predict(self) -> None:
         self.trainer.callbacks.append(_PredictionFiles())  # type: ignore[attr-defined]
@@ -154,6 +154,7 @@ def run(arguments: Sequence[str]) -> None:
             args=list(arguments),
             subclass_mode_model=names_model_class(arguments),
             auto_configure_optimizers=False,
+            trainer_defaults={"log_every_n_steps": 10},
             save_config_callback=_ConfigFile,
             save_config_kwargs={"overwrite": True},  # a resumed run may log to the same folder
             parser_class=SectionParser,

@@ -1,55 +1,104 @@
-"""Saving a model so that stock transformers serves it as it was trained."""
+"""Saving a run's model so that stock transformers serves it as it was trained."""
 
-import copy
+import os
+import tempfile
 import warnings
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.model.export_folder import write_model, zipped_processor
+from mm_datamodule.model.frozen import plain_name
 from mm_datamodule.model.sharding import whole_weights
+from mm_datamodule.run.ranks import on_all_ranks
 from mm_datamodule.run.serving import ProcessorExport
+from mm_datamodule.storage.files import is_url
+from mm_datamodule.trainer.checkpoints import read_checkpoint
 from mm_datamodule.trainer.resume import ResumeCallback
 
+_COUNTERS = (None, "step", "global_step", "epoch")  # to monitor these keeps the latest checkpoints, and not the best
 
-def check_export(model: Any, trainer: Trainer) -> None:
-    """Warn, before training, of whatever a server will do differently."""
+
+def serving_processor(trainer: Trainer) -> Tensor | None:
+    """Return, on the first rank, the zipped processor with training's template and budgets."""
+    plain = getattr(trainer.datamodule, "processor", None)  # type: ignore[attr-defined]
+    if plain is None or not trainer.is_global_zero:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        if processor_export := _processor_export(trainer):
+            processor_export.save(folder)
+        else:
+            plain.save_pretrained(folder)
+        return zipped_processor(folder)
+
+
+def stop_where_answers_end(model: Any, trainer: Trainer) -> None:
+    """Have `generate` stop at the token with which training ends the answers. All ranks must call this."""
     processor_export = _processor_export(trainer)
-    if processor_export and hasattr(model, "peft_config") and (config := _stopping_config(model, processor_export)):
+    end = trainer.strategy.broadcast(processor_export.end_token_id() if processor_export else None)
+    given = model.generation_config.eos_token_id
+    stops = [given] if isinstance(given, int) else list(given or ())
+    if end is None or end in stops:
+        return
+    model.generation_config.eos_token_id = [*stops, end]
+    if processor_export and hasattr(model, "peft_config"):
         warnings.warn(
-            f"Answers end with token {config.eos_token_id[-1]}, at which the base model does not stop generating. The "
-            "export's generation_config.json adds it, but an adapter is loaded with its base model's. When you serve "
-            "it, pass generation_config=GenerationConfig.from_pretrained(export_dir) to generate.",
+            f"Answers end with token {end}, at which the base model does not stop generating, and transformers loads "
+            "an adapter with its base model's settings. To serve it, use `mm-datamodule export --merge`, or pass "
+            "generation_config=GenerationConfig.from_pretrained(export_dir) to generate.",
             stacklevel=1,
         )
 
 
-def export(model: Any, trainer: Trainer, folder: str) -> None:
-    """Save what `from_pretrained` loads. All ranks call this, since they may each hold a part of the weights."""
-    weights = None
+def keep_best_checkpoints(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Have a resumed run remember its best checkpoints. Lightning forgets them if it now saves to another folder."""
+    for saver in _rankers(trainer):
+        state = checkpoint.get("callbacks", {}).get(saver.state_key)
+        if state and trainer.strategy.broadcast(os.path.exists(state["best_model_path"])):
+            state["dirpath"] = saver.dirpath
+
+
+def export(model: Any, trainer: Trainer, folder: str, processor: Tensor | None) -> None:
+    """Save the best weights, if a ModelCheckpoint ranks them, or else the last. All ranks must call this."""
     if isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy):
-        whole = whole_weights(trainer.strategy.model or trainer.lightning_module)
-        weights = {name.removeprefix("model."): tensor for name, tensor in whole.items()}
-    checked = (weights or dict(model.named_parameters())) if trainer.is_global_zero else {}
-    first_with_nan = next((name for name, tensor in checked.items() if tensor.isnan().any()), "")
-    if nan_weight := trainer.strategy.broadcast(first_with_nan):
+        last = whole_weights(trainer.strategy.model or trainer.lightning_module)
+    else:
+        last = trainer.lightning_module.state_dict()
+    on_all_ranks(
+        lambda: _write(model, trainer, folder, processor, last) if trainer.is_global_zero else None, lambda _: {}
+    )
+
+
+def _write(model: Any, trainer: Trainer, folder: str, processor: Tensor | None, state: dict[str, Tensor]) -> None:
+    which = f"the model of step {trainer.global_step:,}"
+    if saver := next((one for one in _rankers(trainer) if one.best_model_path), None):
+        if not (is_url(saver.best_model_path) or os.path.exists(saver.best_model_path)):
+            raise ConfigError(
+                f"The best checkpoint, {saver.best_model_path}, is gone, so nothing was exported. Choose another one "
+                f"for `mm-datamodule export CHECKPOINT {folder}`."
+            )
+        best = read_checkpoint(saver.best_model_path, weights_only=False)  # this run wrote it
+        state = state | best["state_dict"]
+        which = f"the model of step {best['global_step']:,}, which has the best {saver.monitor},"
+    weights = {plain_name(name).removeprefix("model."): one for name, one in state.items() if name.startswith("model.")}
+    trained = {plain_name(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if broken := next((name for name in weights if name in trained and not weights[name].isfinite().all()), None):
         raise ConfigError(
-            f"The run has diverged: {nan_weight} holds NaN, so nothing was saved to {folder}. Go on from an earlier "
-            "checkpoint with a lower learning rate, or without the rows that the first warning of a NaN loss names."
+            f"The run has diverged: {broken} is not finite, so nothing was saved to {folder}. Go on from an earlier "
+            "checkpoint with a lower learning rate."
         )
-    if trainer.is_global_zero:
-        model.save_pretrained(folder, state_dict=weights)
-        if (processor_export := _processor_export(trainer)) is not None:
-            processor_export.save(folder)
-            if config := _stopping_config(model, processor_export):
-                Path(folder, "generation_config.json").write_text(config.to_json_string())
-        elif (processor := getattr(trainer.datamodule, "processor", None)) is not None:  # type: ignore[attr-defined]
-            processor.save_pretrained(folder)
-    trainer.strategy.barrier()
-    rank_zero_info(f"Saved the model to {folder}")
+    earlier = write_model(folder, model, processor, weights)
+    rank_zero_info(f"Saved {which} to {folder}.{earlier}")
+
+
+def _rankers(trainer: Trainer) -> list[ModelCheckpoint]:
+    savers = trainer.checkpoint_callbacks
+    return [saver for saver in savers if isinstance(saver, ModelCheckpoint) and saver.monitor not in _COUNTERS]
 
 
 def _processor_export(trainer: Trainer) -> ProcessorExport | None:
@@ -57,11 +106,3 @@ def _processor_export(trainer: Trainer) -> ProcessorExport | None:
     if resume is None or not trainer.is_global_zero or resume.run.configured.encoder.processor is None:
         return None
     return resume.run.processor_export
-
-
-def _stopping_config(model: Any, processor_export: ProcessorExport) -> Any:
-    """Return a generation config that also stops where answers end, or None if the model's own does."""
-    config, end = copy.deepcopy(model.generation_config), processor_export.end_token_id()
-    stops = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
-    config.eos_token_id = [*stops, end]
-    return None if end is None or end in stops else config

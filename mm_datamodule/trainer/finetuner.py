@@ -1,56 +1,78 @@
 """The bundled LightningModule."""
 
+import inspect
+import logging
 import math
 from collections import ChainMap
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.encoding.pretrained import hub_options
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.migrations.optimizer import TUNER_KEY, migrate_tuner
+from mm_datamodule.model.compiling import compile_layers
+from mm_datamodule.model.export_folder import check_folder
+from mm_datamodule.model.frozen import FrozenWeights
 from mm_datamodule.model.loss import has_own_loss
-from mm_datamodule.model.pretrained import load_for_training
+from mm_datamodule.model.pretrained import freeze_parts, load_for_training
 from mm_datamodule.model.sample_loss import supervised_loss
+from mm_datamodule.model.vocabulary import embedding_rows, grow_embeddings
 from mm_datamodule.run.settings import Split
 from mm_datamodule.storage.digests import digest
-from mm_datamodule.trainer.export import check_export, export
+from mm_datamodule.trainer.checkpoints import prepare_sharded_loading
+from mm_datamodule.trainer.export import export, keep_best_checkpoints, serving_processor, stop_where_answers_end
 from mm_datamodule.trainer.launch import check_strategy
-from mm_datamodule.trainer.lightning_internals import forget_logged, keep_hyperparameters_plain
-from mm_datamodule.trainer.loss_totals import LossTotals, TokenMean
-from mm_datamodule.trainer.non_finite import NonFiniteWatch
-from mm_datamodule.trainer.parameter_groups import decays_by_name, parts_by_name, regrouped, trainable_parameters
+from mm_datamodule.trainer.lightning_internals import (
+    forget_logged,
+    is_finding_learning_rate,
+    keep_hyperparameters_plain,
+)
+from mm_datamodule.trainer.loss_totals import LossTotals
+from mm_datamodule.trainer.non_finite import Losses, NonFiniteGuard, rows_to_blame
+from mm_datamodule.trainer.parameter_groups import (
+    Group,
+    agreed_rate,
+    decays_by_name,
+    grouped_names,
+    parts_by_name,
+    trainable_parameters,
+)
 from mm_datamodule.trainer.running_data import dataset_names, has_gained_labels, info_of
 from mm_datamodule.trainer.schedule import WarmupCosine, total_steps
-from mm_datamodule.trainer.strategies import check_precision, shard
+from mm_datamodule.trainer.strategies import check_precision, clip_by_norm, shard
 
-# In a checkpoint: the keys of `learning_rates`, and a digest of the names of the parameters that train.
-_PARTS_KEY, _TRAINED_KEY = "mm_datamodule_parts", "mm_datamodule_trained"
+log = logging.getLogger(__name__)
 
 
 class FineTuner(LightningModule):
     """Fine-tunes a transformers model with AdamW, a linear warm-up and a cosine decay, under packed attention.
 
     Args:
-        model_name_or_path: The pretrained model.
+        model_name_or_path: The pretrained model, or the folder of a LoRA adapter to go on with.
         learning_rate: The peak learning rate.
         learning_rates: Other peak rates for parts of the model, such as {"vision": 2e-6}. Parts are named as in freeze.
         weight_decay: AdamW's weight decay. It applies to matrices, and not to biases or norms.
         warmup_fraction: The share of all steps over which the learning rate rises.
         freeze: The parts that are not trained: "vision", "audio", "projector", "language", or modules by name.
-        lora: Arguments of peft's LoraConfig. By default it adapts the language model's linear layers.
+        lora: Arguments of peft's LoraConfig. By default it adapts the language model's linear layers and experts.
         gradient_checkpointing: Recompute activations, to save memory.
+        compile: Compile the language model's layers.
         model_kwargs: Passed to from_pretrained. Weights load as float32 unless it has a dtype. The options that say
             where the model is, such as revision, also serve the DataModule. A token is not saved.
         generate_kwargs: Passed to generate, in predict.
         export_dir: Where the model, or with lora the adapter, is saved with its processor when training ends.
+        optimizer: Makes an optimizer in place of AdamW. It is given the parameter groups.
+        lr_scheduler: Makes a scheduler in place of the warm-up and cosine. It is stepped after each optimizer step.
     """
 
     def __init__(
@@ -64,9 +86,12 @@ class FineTuner(LightningModule):
         freeze: list[str] | None = None,
         lora: dict[str, Any] | None = None,
         gradient_checkpointing: bool = False,
+        compile: bool = False,
         model_kwargs: dict[str, Any] | None = None,
         generate_kwargs: dict[str, Any] | None = None,
         export_dir: str | None = None,
+        optimizer: Callable[[Iterable], Optimizer] | None = None,  # type: ignore[type-arg]
+        lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
     ) -> None:
         super().__init__()
         if not 0 <= warmup_fraction <= 1:
@@ -87,14 +112,21 @@ class FineTuner(LightningModule):
         )
         self.hub_options = hub_options(model_kwargs or {})
         self._model_arguments = model_name_or_path, model_kwargs or {}, freeze or [], lora, gradient_checkpointing
+        self._make_optimizer, self._make_scheduler = optimizer, lr_scheduler
+        self._grown_to = 0  # the rows of the embedding table, if it has been grown
         self.model = self._load_model()
-        self.train_loss, self.val_loss, self.test_loss = TokenMean(), TokenMean(), TokenMean()
+        if compile:
+            compile_layers(self.model)
+        self._frozen = FrozenWeights(self)
+        self._decays: dict[str, bool]
+        self._parts: dict[str, str]
+        self._describe_parameters()
         self._totals = {split: LossTotals("labels", "loss") for split in ("train", "val", "test")}
-        self._non_finite = NonFiniteWatch()
+        self._losses: dict[str, list[Losses]] = {split: [] for split in self._totals}  # of the step, or of the pass
+        self._guard = NonFiniteGuard()
+        self._max_norm = 1.0  # of the gradient, unless the Trainer has a gradient_clip_val
+        self._processor: Tensor | None = None  # zipped, for checkpoints and the export
         self._sharded = self._exported = False
-        self._decays = decays_by_name(self)
-        self._parts = parts_by_name(self, self.model, learning_rates or {})
-        self._trained = digest(" ".join(sorted(trainable_parameters(self))))  # now, before FSDP renames them
 
     @property
     def _settings(self) -> Mapping[str, Any]:
@@ -108,6 +140,11 @@ class FineTuner(LightningModule):
         if stage == "fit":
             check_strategy(self.trainer)
             check_precision(self.trainer)
+            if folder := self._settings["export_dir"]:  # now, and not after days of training
+                check_folder(folder, self._settings["model_name_or_path"])
+        prepare_sharded_loading(self.trainer)
+        if not self._sharded:
+            self._frozen.look_again(self)
 
     def configure_model(self) -> None:
         self._decays = decays_by_name(self) | self._decays  # a subclass may have added parameters
@@ -115,73 +152,88 @@ class FineTuner(LightningModule):
             self._sharded = shard(self.model, self.trainer)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        if not 0 < self.trainer.estimated_stepping_batches < math.inf:
-            raise ConfigError("The learning-rate schedule needs the number of steps. Set the Trainer's max_steps.")
-        parameters, decays = trainable_parameters(self), decays_by_name(self) | self._decays
+        parameters, self._groups = trainable_parameters(self), self._grouped_names()
         if not parameters:
             raise ConfigError(f"freeze={self._settings['freeze']} leaves nothing to train.")
-        if self._settings["weight_decay"] and any(name.endswith("_flat_param") for name in parameters):
-            raise ConfigError("weight_decay needs FSDP's use_orig_params=True, to tell matrices from biases and norms.")
-        if self._parts and any(name.endswith("_flat_param") for name in parameters):
-            raise ConfigError("learning_rates needs FSDP's use_orig_params=True, to tell the model's parts apart.")
-        groups: dict[tuple[str, bool], list[Tensor]] = {}
-        for name, parameter in parameters.items():
-            groups.setdefault((self._parts.get(name, ""), decays[name]), []).append(parameter)
-        self._groups = sorted(groups)  # each one's part, if it has a rate of its own, and whether it decays
-        # Set on the groups, since Lightning will not clip the gradients of an optimizer that is fused as a whole.
-        fused = all(parameter.device.type in ("cuda", "cpu") for parameter in parameters.values()) or None
-        optimizer = torch.optim.AdamW(
-            [{"params": groups[group], "fused": fused} for group in self._groups],
-            lr=self._settings["learning_rate"],
-        )
-        optimizer.register_load_state_dict_pre_hook(self._with_own_groups)
-        schedule = WarmupCosine(optimizer, lambda: total_steps(self.trainer), self._settings["warmup_fraction"])
-        self._apply_settings(schedule)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        groups: list[dict[str, Any]] = [
+            {"params": [parameters[one] for one in names]} for names in self._groups.values()
+        ]
+        if self._make_optimizer:
+            optimizer = self._make_optimizer(groups)
+        else:
+            # Set on the groups, since Lightning will not clip the gradients of an optimizer that is fused as a whole.
+            fused = all(parameter.device.type in ("cuda", "cpu") for parameter in parameters.values()) or None
+            optimizer = torch.optim.AdamW([group | {"fused": fused} for group in groups], weight_decay=0.0)
+            optimizer.register_load_state_dict_pre_hook(partial(_with_fused, fused))
+        self._apply_settings(optimizer)
+        if any(name.endswith("_flat_param") for name in parameters) and (self._parts or self._decay(optimizer)):
+            raise ConfigError(
+                "weight_decay and learning_rates need FSDP's use_orig_params=True, to tell weights apart."
+            )
+        if self._make_scheduler:
+            scheduler = self._make_scheduler(optimizer)
+        elif 0 < self.trainer.estimated_stepping_batches < math.inf:
+            scheduler = WarmupCosine(optimizer, lambda: total_steps(self.trainer), self._settings["warmup_fraction"])
+        else:
+            raise ConfigError("The learning-rate schedule needs the number of steps. Set the Trainer's max_steps.")
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            monitor = getattr(scheduler, "monitor", "val_loss")
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": monitor}}
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        strategy = self.trainer.strategy
-        if isinstance(strategy, FSDPStrategy) and gradient_clip_val and gradient_clip_algorithm != "value":
-            wrapped: Any = strategy.model
-            wrapped.clip_grad_norm_(gradient_clip_val)  # each rank has only its shard of the norm
-        else:
-            super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        """Clip the gradient, and have the optimizer leave out a step whose gradient is not finite."""
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        if scaler and optimizer.defaults.get("fused"):  # Lightning leaves this to such an optimizer's own step
+            scaler.unscale_(optimizer)
+        by_value = gradient_clip_algorithm == "value" and gradient_clip_val
+        max_norm = self._max_norm if gradient_clip_val is None else gradient_clip_val
+        norm = clip_by_norm(self.trainer, optimizer, 0.0 if by_value else max_norm)
+        if by_value:
+            torch.nn.utils.clip_grad_value_(self.parameters(), max_norm)
+        if not is_finding_learning_rate(self.trainer):  # which is meant to diverge
+            self._guard.guard(optimizer, norm, self.global_step, self._losses["train"], is_scaled=scaler is not None)
+        if self._is_logging_step:
+            self.log_dict({"grad_norm": norm, "learning_rate": optimizer.param_groups[0]["lr"]}, batch_size=1)
 
     def on_fit_start(self) -> None:
-        self._exported = False
-        if folder := self._settings["export_dir"]:
-            try:  # now, and not after days of training
-                Path(folder).mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise ConfigError(f"export_dir {folder} cannot be made a folder: {error.strerror}.") from error
-            check_export(self.model, self.trainer)
+        self._exported, self._processor = False, None
+        if self._settings["export_dir"] or self.trainer.checkpoint_callbacks:  # so that any fault shows at once
+            stop_where_answers_end(self.model, self.trainer)
+            self._processor = serving_processor(self.trainer)
 
     def on_train_start(self) -> None:
-        if self._has_bundled_optimizer:
-            self._apply_settings(self.trainer.lr_scheduler_configs[0].scheduler)
+        self._guard = NonFiniteGuard()
+        self._totals["train"].reset()
+        schedule = next((config.scheduler for config in self.trainer.lr_scheduler_configs), None)
+        if self._has_bundled_optimizer and isinstance(schedule, WarmupCosine):
+            # The settings hold, and not the rates that a checkpoint has restored.
+            schedule.set_peaks(self._apply_settings(schedule.optimizer))
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        within = batch_idx % self.trainer.accumulate_grad_batches
+        if within == 0:
+            self._losses["train"] = []
         loss = self._loss("train", batch, batch_idx)
-        trainer = self.trainer
-        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        ends_a_step = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        if ends_a_step and interval and (self.global_step + 1) % interval == 0:
+        if within == self.trainer.accumulate_grad_batches - 1 and self._is_logging_step:
             self._log_totals("train")
-            self.train_loss.reset()
         return loss
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         self._loss("val", batch, batch_idx)
-        self.log("val_loss", self.val_loss, prog_bar=True, batch_size=1)
 
     def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         self._loss("test", batch, batch_idx)
-        self.log("test_loss", self.test_loss, batch_size=1)
+
+    def on_train_epoch_end(self) -> None:
+        self._update_monitored_loss()
 
     def on_validation_epoch_end(self) -> None:
         self._log_totals("val")
+        if self.trainer.state.fn == "fit":
+            self._update_monitored_loss()
 
     def on_test_epoch_end(self) -> None:
         self._log_totals("test")
@@ -200,57 +252,113 @@ class FineTuner(LightningModule):
         ]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._trainer is None or self.trainer.state.fn != "fit":
-            return
-        # The optimizer pairs saved states with parameters by position, so it may not notice by itself.
-        if self._has_bundled_optimizer and checkpoint.get(_TRAINED_KEY, self._trained) != self._trained:
-            raise ConfigError(
-                "This checkpoint's run trained other parameters, so the optimizer's state would not fit. Resume with "
-                "the same model, freeze and lora, or start a new run from the weights."
-            )
-        before, now = checkpoint.get(_PARTS_KEY), sorted(self._settings["learning_rates"] or ())
-        if before is None:  # a subclass may have replaced on_save_checkpoint
-            before = sorted(checkpoint.get("hyper_parameters", {}).get("learning_rates") or ())
-        if before != now:
-            raise ConfigError(
-                f"learning_rates named {before} when this checkpoint was saved, and names {now}, so the optimizer's "
-                "state would not fit. Name the same parts, at any rates, or start a new run from the weights."
-            )
+        resumes = self._trainer is not None and self.trainer.state.fn == "fit"
+        groups = list(self._grouped_names().values()) if resumes and self._has_bundled_optimizer else None
+        migrate_tuner(checkpoint, trainable_parameters(self), groups, lambda: total_steps(self.trainer))
+        saved = checkpoint.get(TUNER_KEY, {})  # a subclass may have replaced on_save_checkpoint
+        self._grow(saved.get("grown_to", 0))
+        if resumes:
+            self._check_optimizer_fits(saved)
+            self._max_norm = saved.get("max_norm", self._max_norm)
+            keep_best_checkpoints(self.trainer, checkpoint)
+        self._frozen.prepare_to_load(self, saved.get("frozen", {}), checkpoint.get("state_dict", {}))
+        if saved.get("stop_tokens") is not None:
+            self.model.generation_config.eos_token_id = saved["stop_tokens"]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_TRAINED_KEY] = self._trained
-        if self._parts:
-            checkpoint[_PARTS_KEY] = sorted(self._settings["learning_rates"])
-
-    def teardown(self, stage: str) -> None:
-        self._non_finite.finish()
+        if self._processor is None:
+            self._processor = serving_processor(self.trainer)
+        checkpoint[TUNER_KEY] = self._optimizer_layout | {
+            "max_norm": self._max_norm,
+            "frozen": self._frozen.leave_out(self, checkpoint["state_dict"]),
+            "grown_to": self._grown_to,
+            "stop_tokens": self.model.generation_config.eos_token_id,
+            "processor": self._processor,
+        }
 
     def on_train_end(self) -> None:
+        if is_finding_learning_rate(self.trainer):
+            return
+        self._guard.finish()
         if self._settings["export_dir"]:
-            export(self.model, self.trainer, self._settings["export_dir"])
+            export(self.model, self.trainer, self._settings["export_dir"], self._processor)
         self._exported = True
 
     def on_fit_end(self) -> None:
         if not self._exported and self.global_step:  # pre-empted in its last step, and resumed with nothing to train
             FineTuner.on_train_end(self)
 
-    def _with_own_groups(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """Adapt a saved optimizer state to this optimizer, just before it is loaded."""
-        by_position = self.trainer.strategy.lightning_restore_optimizer
-        saved = regrouped(saved, optimizer, trainable_parameters(self), by_position)
-        fused = optimizer.param_groups[0]["fused"]  # it decides on which device the step counts are put
-        return saved | {"param_groups": [group | {"fused": fused} for group in saved["param_groups"]]}
-
-    def _apply_settings(self, schedule: Any) -> None:
-        """Set this module's peak rates and weight decay, in place of those that a checkpoint has restored."""
-        settings = self._settings
-        peaks = {"": settings["learning_rate"], **(settings["learning_rates"] or {})}
-        schedule.set_peaks([peaks[part] for part, _ in self._groups])
-        for group, (_, decayed) in zip(schedule.optimizer.param_groups, self._groups, strict=True):
-            group["weight_decay"] = settings["weight_decay"] * decayed
+    def teardown(self, stage: str) -> None:
+        for losses in self._losses.values():
+            losses.clear()
 
     def _load_model(self) -> Any:
-        return load_for_training(*self._model_arguments)
+        model = load_for_training(*self._model_arguments)
+        return grow_embeddings(model, self._grown_to) if self._grown_to else model
+
+    def _grow(self, rows: int) -> None:
+        """Give the embedding table at least so many rows."""
+        if rows <= self._grown_to or rows <= (before := embedding_rows(self.model)):
+            return
+        if self._sharded:
+            raise ConfigError(
+                f"The embedding table needs {rows:,} rows, and cannot grow once it is sharded. Export the checkpoint "
+                "with `mm-datamodule export`, and give that folder as model_name_or_path."
+            )
+        self.model, self._grown_to = grow_embeddings(self.model, rows), rows
+        freeze_parts(self.model, self._settings["freeze"] or ())
+        self._frozen.look_again(self, has_grown=True)
+        self._describe_parameters()
+        rank_zero_info(f"The embedding table has grown from {before:,} to {rows:,} rows, for the added tokens.")
+
+    def _describe_parameters(self) -> None:
+        """Note what the optimizer needs to know of the parameters, before FSDP flattens and renames them."""
+        rates = self._settings["learning_rates"] or {}
+        self._decays = decays_by_name(self)
+        self._parts = parts_by_name(self, self.model, rates)
+        self._optimizer_layout = {
+            "trained": digest(" ".join(sorted(trainable_parameters(self)))),
+            "parts": sorted(rates),
+            "custom": [self._make_optimizer is not None, self._make_scheduler is not None],
+        }
+
+    def _grouped_names(self) -> dict[Group, list[str]]:
+        return grouped_names(self, self._parts, decays_by_name(self) | self._decays)
+
+    def _check_optimizer_fits(self, saved: Mapping[str, Any]) -> None:
+        """The optimizer pairs saved states with parameters by position, so it may not notice by itself."""
+        now = self._optimizer_layout
+        changes = {
+            "trained": "trained other parameters, by its model, freeze or lora",
+            "parts": f"had learning_rates for {saved.get('parts')}, and this one has them for {now['parts']}",
+            "custom": "had another optimizer or lr_scheduler",
+        }
+        for name, change in changes.items():
+            if self._has_bundled_optimizer and saved.get(name, now[name]) != now[name]:
+                raise ConfigError(
+                    f"This checkpoint's run {change}, so the optimizer's state would not fit. Resume with the same "
+                    "settings, or start a new run from the weights."
+                )
+
+    def _apply_settings(self, optimizer: Optimizer) -> list[float]:
+        """Give each of the optimizer's groups its weight decay and its peak rate, and return those rates."""
+        rate = self._settings["learning_rate"]
+        if self._make_optimizer:
+            tuners = [kind for kind in type(self).__mro__ if issubclass(kind, FineTuner)]
+            declared = (inspect.signature(kind).parameters.get("learning_rate") for kind in tuners)
+            rate = agreed_rate(rate, [one.default for one in declared if one], optimizer)
+        peaks = {"": rate, **(self._settings["learning_rates"] or {})}
+        for options, group in zip(optimizer.param_groups, self._groups, strict=True):
+            options.update(lr=peaks[group.part], weight_decay=self._decay(optimizer) * group.decays)
+        return [peaks[group.part] for group in self._groups]
+
+    def _decay(self, optimizer: Optimizer) -> float:
+        return float(self._settings["weight_decay"] or optimizer.defaults.get("weight_decay", 0.0))
+
+    @property
+    def _is_logging_step(self) -> bool:
+        interval: int = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return bool(interval) and (self.global_step + 1) % interval == 0
 
     def _loss(self, split: Split, batch: dict[str, Any], batch_idx: int) -> Tensor:
         """Return the loss to train on, and note the figures to log."""
@@ -261,26 +369,38 @@ class FineTuner(LightningModule):
         if len(datasets) != len(sums):  # the samples cannot be told apart
             datasets = datasets[:1] if len(set(datasets)) == 1 else [None]
         self._totals[split].add(datasets, labels=labels, loss=sums)
-        getattr(self, f"{split}_loss").update(sums.sum() / labels.sum().clamp(min=1), labels.sum())
         self._watch(split, loss, sums, info)
         return loss
 
     def _watch(self, split: Split, loss: Tensor, by_sample: Tensor, info: BatchInfo | None) -> None:
-        # Steps count from 0 here, as in the logger and in `show --step`.
-        when = f"in step {self.global_step}" if split == "train" else f"on the {split} data"
-        self._non_finite.add(loss, by_sample, info, when)
+        self._losses[split].append(Losses(by_sample.detach(), info))
 
     def _figures(self, split: Split, suffix: str, sums: dict[str, float]) -> dict[str, float]:
         """Return the metrics of all the data, or of the dataset that `suffix` names."""
-        # The evaluation steps log val_loss and test_loss themselves, in case a subclass replaces the epoch's hook.
-        is_logged = split != "train" and not suffix
-        return {} if is_logged else {f"{split}_loss{suffix}": sums["loss"] / sums["labels"]}
+        return {f"{split}_loss{suffix}": sums["loss"] / sums["labels"]}
 
     def _log_totals(self, split: Split) -> None:
         datasets = dataset_names(self, split)
-        totals = self._totals[split].take(datasets, self.trainer.strategy.root_device)
+        totals = self._totals[split].total(datasets, self.trainer.strategy.root_device)
+        self._totals[split].reset()
         forget_logged(self.trainer, [f"{split}_loss/{name}" for name in datasets])
         for suffix, sums in totals.items():
             for name, value in self._figures(split, suffix, sums).items():
                 shown = name in ("train_loss", "val_loss")
                 self.log(name, value, prog_bar=shown, sync_dist=split != "train", batch_size=1)
+        if split != "train":
+            losses, self._losses[split] = self._losses[split], []
+            if totals and not math.isfinite(totals[""]["loss"]):
+                _, rows = rows_to_blame(losses)
+                if self.trainer.is_global_zero:
+                    log.warning("The loss on the %s data is not finite. %s", split, rows)
+
+    def _update_monitored_loss(self) -> None:
+        """Give callbacks that monitor train_loss its mean since the last log, since an epoch may have no log at all."""
+        for suffix, sums in self._totals["train"].total([], self.trainer.strategy.root_device).items():
+            self.log_dict(self._figures("train", suffix, sums), logger=False, sync_dist=True, batch_size=1)
+
+
+def _with_fused(fused: bool | None, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Keep this machine's choice as a state is loaded. It decides on which device the step counts are put."""
+    return saved | {"param_groups": [group | {"fused": fused} for group in saved["param_groups"]]}

@@ -1,5 +1,7 @@
 """Reading the ranks and the accumulation from the Trainer, and refusing the flags that would train wrongly."""
 
+from typing import Any
+
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
@@ -50,7 +52,7 @@ def check_strategy(trainer: Trainer) -> None:
 
 
 def settle_accumulation(trainer: Trainer, settings: Settings, data_parallel: tuple[int, int] | None) -> None:
-    """Set the Trainer's accumulation to what `global_batch_size` asks for."""
+    """Set the Trainer's accumulation to what `global_batch_size` asks for, and have it validate by steps."""
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise ConfigError(
             "overfit_batches is not supported, since Lightning cannot turn this loader's shuffling off. To repeat the "
@@ -74,3 +76,19 @@ def settle_accumulation(trainer: Trainer, settings: Settings, data_parallel: tup
             "Lightning does not accumulate under manual optimization. Set group_micro_batches=True."
         )
     trainer.accumulate_grad_batches = accumulation
+    if settings.global_batch_size is not None:
+        _validate_by_steps(trainer)
+
+
+class _MicroBatches(int):
+    """A `val_check_interval` that remembers the steps that it was given as, for the Trainer's next fit."""
+
+    steps: int
+
+
+def _validate_by_steps(trainer: Any) -> None:
+    """Lightning counts a rank's micro-batches, of which a step has another number on each number of ranks."""
+    if isinstance(given := trainer.val_check_interval, int):
+        steps = given.steps if isinstance(given, _MicroBatches) else given
+        trainer.val_check_interval = _MicroBatches(steps * trainer.accumulate_grad_batches)
+        trainer.val_check_interval.steps = steps

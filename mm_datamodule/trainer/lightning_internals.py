@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.tuner.lr_finder import _LRCallback
 
 from mm_datamodule.encoding.pretrained import without_token
 from mm_datamodule.loading.loader import Loader
 from mm_datamodule.run.run import Position
+from mm_datamodule.types.text import redacted_settings
 
 SignalHandler: TypeAlias = Callable[[int, Any], None]
 Undo: TypeAlias = Callable[[], object]
@@ -137,6 +139,11 @@ def is_spawned(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
+def is_finding_learning_rate(trainer: Trainer) -> bool:
+    """Whether this is `lr_find`'s trial, which runs the module's training hooks and then puts the weights back."""
+    return any(isinstance(callback, _LRCallback) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+
+
 def stop_after_this_batch(trainer: Trainer) -> None:
     """Have the Trainer raise SIGTERMException once all hooks of the batch have run."""
     trainer._signal_connector.received_sigterm = True
@@ -157,15 +164,17 @@ def forget_logged(trainer: Trainer, names: Iterable[str]) -> None:
 
 
 def keep_hyperparameters_plain(module: LightningModule) -> None:
-    """Take out the access token, and make paths text, so that a checkpoint loads under `weights_only=True`.
+    """Take out secrets and functions, and make paths text, so that a checkpoint loads with `weights_only`.
 
     Checkpoints hold the current hyperparameters, and loggers get a copy of the initial ones.
     """
     copies: list[Any] = [module.hparams, module._hparams_initial]
     for saved in copies:
         saved.update({name: str(value) for name, value in saved.items() if isinstance(value, PurePath)})
+        saved.update({name: None for name in ("optimizer", "lr_scheduler") if callable(saved.get(name))})
         if options := saved.get("model_kwargs"):
             saved["model_kwargs"] = without_token(options)
+        saved.update(redacted_settings(dict(saved)))
 
 
 def _replace(owner: object, method: str, replacement: Callable[..., None]) -> Undo:

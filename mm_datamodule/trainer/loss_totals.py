@@ -5,30 +5,9 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torchmetrics import Metric
 
 from mm_datamodule.batching.device import on_device
 from mm_datamodule.run.ranks import is_distributed
-
-
-class TokenMean(Metric):
-    """The mean loss of all label tokens since the last reset, over all ranks."""
-
-    full_state_update = False
-    total: Tensor
-    tokens: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("total", torch.tensor(0.0), "sum")
-        self.add_state("tokens", torch.tensor(0), "sum")
-
-    def update(self, mean: Tensor, tokens: Tensor) -> None:
-        # Not in place: after `trainer.validate` these are inference tensors, which training may not change.
-        self.total, self.tokens = self.total + mean.float() * tokens, self.tokens + tokens
-
-    def compute(self) -> Tensor:
-        return self.total / self.tokens
 
 
 class LossTotals:
@@ -47,16 +26,18 @@ class LossTotals:
         for name, row in zip(numbers, sums, strict=True):
             self._sums[name] = self._sums[name] + row if name in self._sums else row
 
-    def take(self, datasets: Sequence[str], device: torch.device) -> dict[str, dict[str, float]]:
-        """Return the sums over all ranks, from one collective, and start afresh.
+    def total(self, datasets: Sequence[str], device: torch.device) -> dict[str, dict[str, float]]:
+        """Return the sums over all ranks, from one collective.
 
         Each key is the suffix of a metric's name: "" for all the data, and "/<dataset>" for each dataset that some rank
         has met. All ranks must call this together, with the same `datasets`.
         """
         zeros = torch.zeros(len(self._columns), dtype=torch.float32, device=device)
         table = torch.stack([sum(self._sums.values(), zeros), *(self._sums.get(name, zeros) for name in datasets)])
-        self._sums = {}
         if is_distributed():
             dist.all_reduce(table)
         rows = zip(["", *(f"/{name}" for name in datasets)], table.tolist(), strict=True)
         return {suffix: dict(zip(self._columns, row, strict=True)) for suffix, row in rows if row[0]}
+
+    def reset(self) -> None:
+        self._sums = {}

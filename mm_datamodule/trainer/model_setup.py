@@ -1,7 +1,6 @@
 """Fitting the Trainer to the model and its data, and warning where the user's model needs more."""
 
 import copy
-import warnings
 from dataclasses import replace
 
 import torch
@@ -15,9 +14,8 @@ from mm_datamodule.loading.assembler import Assembler
 from mm_datamodule.model.attention import warn_if_dense
 from mm_datamodule.model.reach import multimodal_model_in, parameters_reached
 from mm_datamodule.run.run import Run
-from mm_datamodule.trainer.finetuner import FineTuner
+from mm_datamodule.trainer.checkpoints import prepare_sharded_loading, start_optimizer_state
 from mm_datamodule.trainer.lightning_internals import allow_unused_parameters
-from mm_datamodule.trainer.sharded_optimizer import prepare_sharded_optimizers
 
 
 class ModelSetupCallback(Callback):
@@ -33,17 +31,12 @@ class ModelSetupCallback(Callback):
         encoder = self._train.configured.encoder
         if encoder.leaves_parameters_unused(self._train.media_kinds):
             allow_unused_parameters(trainer)
-        if not isinstance(pl_module, FineTuner) and not encoder.honours_num_items:
-            warnings.warn(
-                "This model ignores num_items_in_batch, so its loss is each micro-batch's own mean. For the step's "
-                "token mean, return mm_datamodule.batch_loss(model, batch, data.batch_info(batch_idx)), or use "
-                "FineTuner.",
-                stacklevel=1,
-            )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(trainer.strategy, ModelParallelStrategy):
-            prepare_sharded_optimizers(trainer)
+            prepare_sharded_loading(trainer)
+            for optimizer in trainer.optimizers:
+                start_optimizer_state(optimizer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._train.configured.batching in ("pack", "stream"):

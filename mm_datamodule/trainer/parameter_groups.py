@@ -1,31 +1,33 @@
-"""Which parameters get weight decay or a rate of their own, and loading a state that was saved with other groups."""
+"""Which parameters get weight decay or a rate of their own."""
 
+import inspect
 import math
-import re
-from collections.abc import Mapping
-from itertools import chain, repeat
-from typing import Any, TypeAlias
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.model.frozen import plain_name
 from mm_datamodule.model.parts import parameters_of
 from mm_datamodule.types.checks import is_number
 
-State: TypeAlias = dict[str, Any]
-_WRAPPERS = re.compile(r"\b(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+
+class Group(NamedTuple):
+    part: str  # its key in `learning_rates`, or ""
+    decays: bool
 
 
 def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters that train, under the names that they have without FSDP or torch.compile."""
-    return {_WRAPPERS.sub("", name): one for name, one in module.named_parameters() if one.requires_grad}
+    return {plain_name(name): one for name, one in module.named_parameters() if one.requires_grad}
 
 
 def decays_by_name(module: nn.Module) -> dict[str, bool]:
     """Say of each parameter whether it is a matrix outside a norm. Call this before FSDP flattens the shapes."""
     return {
-        _WRAPPERS.sub("", name): parameter.ndim > 1 and "Norm" not in type(owner).__name__
+        plain_name(name): parameter.ndim > 1 and "Norm" not in type(owner).__name__
         for path, owner in module.named_modules()
         for name, parameter in owner.named_parameters(path, recurse=False)
     }
@@ -47,32 +49,22 @@ def parts_by_name(module: nn.Module, model: nn.Module, rates: Mapping[str, Any])
     return parts
 
 
-def regrouped(saved: State, optimizer: Optimizer, parameters: Mapping[str, Tensor], by_position: bool) -> State:
-    """Convert an optimizer state of version 0.1.0 to this optimizer's groups. Any other is returned as it is.
-
-    That version's first group held the parameters that are named as biases or norms. An optimizer pairs saved states
-    with its parameters by position. FSDP has paired them by name instead, and numbered them in this optimizer's order.
-    """
-    groups = [group["params"] for group in optimizer.param_groups]
-    if _fits(saved, groups):
-        return saved
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
-    own = [parameter for group in groups for parameter in group]
-    if by_position:
-        exempt = [one for name, one in parameters.items() if "bias" in name or "norm" in name.lower()]
-        earlier = list(dict.fromkeys([*exempt, *parameters.values(), *own]))
-        if len(keys) != len(earlier) or len(saved["param_groups"][0]["params"]) not in (len(exempt), len(parameters)):
-            return saved  # it trained other parameters, and the optimizer will say so
-        key_of = dict(zip(earlier, keys, strict=True))
-    else:
-        key_of = {parameter: key for key, parameter in enumerate(own)}
-    settings = chain(saved["param_groups"], repeat(saved["param_groups"][-1]))
-    return saved | {"param_groups": [next(settings) | {"params": [key_of[one] for one in group]} for group in groups]}
+def grouped_names(module: nn.Module, parts: Mapping[str, str], decays: Mapping[str, bool]) -> dict[Group, list[str]]:
+    """Return the names of the parameters in each of the optimizer's groups."""
+    groups: dict[Group, list[str]] = {}
+    for name in trainable_parameters(module):
+        groups.setdefault(Group(parts.get(name, ""), decays[name]), []).append(name)
+    return dict(sorted(groups.items()))
 
 
-def _fits(saved: State, groups: list[list[Tensor]]) -> bool:
-    keys = [group["params"] for group in saved["param_groups"]]
-    return list(map(len, keys)) == list(map(len, groups)) and all(
-        saved["state"].get(key, {}).get("exp_avg", parameter).shape == parameter.shape
-        for key, parameter in zip(chain(*keys), chain(*groups), strict=True)
-    )
+def agreed_rate(ours: float, our_defaults: Collection[float], optimizer: Optimizer) -> float:
+    """Return `learning_rate` or a user's optimizer's `lr`, whichever was set. A config spells out both defaults."""
+    theirs: float = optimizer.defaults["lr"]
+    declared = inspect.signature(type(optimizer)).parameters.get("lr")
+    is_ours_set, is_theirs_set = ours not in our_defaults, declared is None or theirs != declared.default
+    if ours != theirs and is_ours_set == is_theirs_set:
+        raise ConfigError(
+            f"learning_rate is {ours} and the optimizer's lr is {theirs}, so it is not clear which one to train with. "
+            "Set both to the same value."
+        )
+    return ours if is_ours_set else theirs

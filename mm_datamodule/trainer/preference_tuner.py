@@ -58,6 +58,7 @@ class PreferenceTuner(FineTuner):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        disable_dropout(self.model)  # an adapter that has grown for added tokens is a new one
         if stage == "predict":
             return
         if (loaders := loaders_of(self)) is None or loaders.run.configured.settings.objective != "preference":
@@ -112,12 +113,6 @@ class PreferenceTuner(FineTuner):
     def on_test_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         super().on_test_batch_start(batch, batch_idx, dataloader_idx)
         self._prepare_batch("test", batch, batch_idx)
-
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self._loss("val", batch, batch_idx)
-
-    def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self._loss("test", batch, batch_idx)
 
     def _loss(self, split: Split, batch: dict[str, Any], batch_idx: int) -> Tensor:
         info = info_of(self, split, batch_idx)

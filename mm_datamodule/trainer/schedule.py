@@ -80,16 +80,8 @@ class WarmupCosine(LambdaLR):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({name: value for name, value in state_dict.items() if name != "curve"})
-        if "curve" in state_dict:
-            self._curve = Curve(**state_dict["curve"])
-            self._share(self.last_epoch)
-            return
-        # Release 0.1.0 saved the rate but not the run's length, so only the rate can tell that the length has changed.
-        whole, step = self._whole_curve(), self.last_epoch
-        peak, rate = max(zip(self.base_lrs, self.get_last_lr(), strict=False))
-        self._curve = whole
-        if peak and step < whole.total_steps and not math.isclose(share := float(rate / peak), whole.share(step)):
-            self._go_on(whole, step, share, rising_to=1.0 if step < whole.warmup_steps else share)
+        self._curve = Curve(**state_dict["curve"])
+        self._share(self.last_epoch)
 
     def _share(self, step: int) -> float:
         old, whole = self._curve, self._whole_curve()

@@ -1,5 +1,6 @@
 """Sharding a transformers model under Lightning's strategies."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import BitsandbytesPrecision, TransformerEnginePrecision
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
+from torch.optim import Optimizer
 
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.sharding import layers_of, shard_by_layer, wider_adapters
@@ -49,6 +51,23 @@ def shard(model: Any, trainer: Trainer) -> bool:
         )
     shard_by_layer(model, strategy.device_mesh["data_parallel"], _COMPUTE_DTYPES.get(trainer.precision))
     return True
+
+
+def clip_by_norm(trainer: Trainer, optimizer: Optimizer, max_norm: float) -> Tensor:
+    """Return the norm of the gradient over all shards, and scale it down to `max_norm` unless that is 0."""
+    strategy: Any = trainer.strategy
+    norm: Any
+    if isinstance(strategy, FSDPStrategy):
+        wrapped: Any = strategy.model
+        norm = wrapped.clip_grad_norm_(max_norm or math.inf)
+    else:
+        parameters = [one for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        if max_norm:
+            torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    result: Tensor = norm.float()
+    return result
 
 
 def through_strategy(module: LightningModule, forward: Callable[[Any], Tensor], batch: Any) -> Tensor:

@@ -35,7 +35,7 @@ def test_a_misspelt_option_is_not_buried_under_all_the_others(fit, capsys):
     assert "max_lenght" in lines[-1]
 
 
-@pytest.mark.filterwarnings("always:This run starts")
+@pytest.mark.filterwarnings("always:Loading")
 def test_our_warnings_come_without_a_line_of_code(fit, monkeypatch):
     printed, usual = [], warnings.formatwarning
 
@@ -43,10 +43,11 @@ def test_our_warnings_come_without_a_line_of_code(fit, monkeypatch):
         printed.append(warnings.formatwarning(message, category, filename, lineno))
 
     assert fit("--trainer.max_steps 1").status == 0
+    assert fit("--trainer.max_steps 1 --model.learning_rate 0.5").status == 0
     monkeypatch.setattr(warnings, "showwarning", show)
-    assert fit("--trainer.max_steps 1 --ckpt_path last --model.learning_rate 0.5").status == 0
+    assert fit("--trainer.max_steps 1 --ckpt_path last").status == 0
     [ours] = [text for text in printed if "other settings" in text]
-    assert re.fullmatch(r"warning: This run starts at step 0.*\n", ours)
+    assert re.fullmatch(r"warning: Loading .*\n", ours)
     assert warnings.formatwarning is usual
 
 

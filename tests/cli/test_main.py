@@ -11,7 +11,7 @@ from mm_datamodule.cli.main import main
 HELP_OF_EACH = """
 import sys
 from mm_datamodule.cli.main import main
-for command in ([], ["inspect"], ["show"], ["index"], ["verify"]):
+for command in ([], ["inspect"], ["show"], ["index"], ["verify"], ["export"]):
     try:
         main([*command, "--help"])
     except SystemExit as end:
@@ -24,7 +24,7 @@ def test_help_needs_no_torch():
     root = Path(__file__).parents[2]
     result = subprocess.run([sys.executable, "-c", HELP_OF_EACH], capture_output=True, text=True, timeout=60, cwd=root)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("usage: mm-datamodule") == 5
+    assert result.stdout.count("usage: mm-datamodule") == 6
 
 
 @pytest.mark.parametrize(
@@ -53,6 +53,7 @@ def test_help_needs_no_torch():
         ("index -c run.yaml --shard 17/16", "17/16"),
         ("index -c run.yaml --shard 1/2 --clear", "not allowed"),
         ("index -c run.yaml --data.cache_dir rows.jsonl", "rows.jsonl"),
+        ("export rows.jsonl out", "neither a whole checkpoint"),
         ("verify -c run.yaml", "model_name_or_path"),
     ],
 )

@@ -17,7 +17,7 @@ import torch
 import yaml
 from transformers import AutoModelForImageTextToText
 
-from mm_datamodule import FineTuner, PreferenceTuner
+from mm_datamodule import FineTuner, MultimodalDataModule, PreferenceTuner
 from mm_datamodule.cli.main import main
 from tests.processes import free_port, on_ranks
 from tests.rows import pair, write_chats, write_rows
@@ -231,20 +231,17 @@ def test_a_subclass_with_arguments_of_its_own_needs_no_script(config):
 
 
 def test_a_class_paths_mistakes_are_one_line(config, capsys):
-    Path("adapter").mkdir()
-    Path("adapter/adapter_config.json").write_text("{}")
     config["model"] = {"class_path": "mm_datamodule.PreferenceTuner", "init_args": config["model"]}
     for flag, cause in {
         "beta=0": "beta must be",
         "simpo_gamma=1": 'no effect under loss="dpo"',
-        "model_name_or_path=adapter": "only a LoRA adapter",
     }.items():
         assert run("fit", config, f"--model.{flag}") == 1
         assert cause in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_an_argument_of_preference_tuners_without_its_class_gets_the_remedy(config, capsys):
-    own = set(inspect.signature(PreferenceTuner).parameters) - {"model_name_or_path", "kwargs"}
+    own = set(inspect.signature(PreferenceTuner).parameters) - {*inspect.signature(FineTuner).parameters, "kwargs"}
     for name in own:
         assert run("fit", config | {"model": config["model"] | {name: 1}}) == 1
         assert run("inspect", config, f"--model.{name}=1") == 1
@@ -254,3 +251,61 @@ def test_an_argument_of_preference_tuners_without_its_class_gets_the_remedy(conf
 def test_a_flag_can_give_the_class_to_a_file_that_names_none(config, capsys):
     assert run("fit", config, "--model=PreferenceTuner") == 1
     assert 'objective="preference"' in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_redirected_run_prints_a_plain_line_at_each_log_and_ends_after_one_epoch(config, capsys):
+    del config["trainer"]["max_epochs"]
+    assert run("fit", config, "--trainer.log_every_n_steps=2", batching="pad") == 0
+    form = (
+        r"Step (\d)/6: loss (.*), learning rate (.*), gradient norm (.*), .* tokens/s, peak memory (.*) GB, 0:.* left"
+    )
+    out = capsys.readouterr().out
+    steps, *printed = zip(*re.findall(rf"^{form}$", out, re.M), strict=True)
+    assert steps == ("2", "4", "6")
+    for name, figures in zip(("train_loss", "learning_rate", "grad_norm", "peak_memory_gb"), printed, strict=True):
+        assert list(map(float, figures)) == pytest.approx(logged(Path(), name), rel=0.01, abs=0.05 * ("gb" in name))
+    assert logged(Path(), "hours_left")[-1] == 0 < logged(Path(), "hours_left")[0]
+    assert "\r" not in out
+
+
+def test_the_bar_on_a_terminal_counts_the_runs_steps(config, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    del config["trainer"]["max_epochs"]
+    assert run("fit", config, "--trainer.max_steps=7", batching="pad", global_batch_size=2) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"Step: 100%.* 7/7 ", out)
+    assert "Epoch" not in out
+
+
+def test_help_is_short_and_lists_all_our_arguments_first(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help"])
+    lines = capsys.readouterr().out.splitlines()
+    ours = [f"--model.{name}" for name in inspect.signature(FineTuner).parameters]
+    ours += [f"--data.{name}" for name in inspect.signature(MultimodalDataModule).parameters]
+    assert [line.split()[0] for line in lines if line.startswith("  -")][: len(ours)] == ours
+    assert len(lines) < len(ours) + 20
+
+
+def test_an_optimizer_and_a_scheduler_come_from_the_config_and_resume(config, capsys):
+    config["model"]["optimizer"] = {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.1, "momentum": 0.9}}
+    config["model"]["lr_scheduler"] = {
+        "class_path": "torch.optim.lr_scheduler.ExponentialLR",
+        "init_args": {"gamma": 0.5},
+    }
+    assert run("fit", config, "--trainer.max_steps=2", batching="pad") == 0
+    assert run("fit", config, "--trainer.max_steps=4", "--ckpt_path=last", "--weights_only=true", batching="pad") == 0
+    assert logged(Path(), "learning_rate") == pytest.approx([0.025, 0.0125])
+    assert run("inspect", config) == 0
+    assert run("fit", config | {"optimizer": "SGD"}) == 1
+    assert "Move it under `model`" in capsys.readouterr().err
+
+
+def test_a_signed_url_is_not_saved_with_the_settings(config):
+    signed = (
+        "https://user:pa55word@example.invalid/rows.jsonl?Signature=s1gned"  # never opened, since no mixture names it
+    )
+    assert run("fit", config, "--trainer.max_steps=1", registry={"datasets": {"unused": {"path": signed}}}) == 0
+    saved = next(Path("lightning_logs").rglob("config.yaml")).read_text()
+    assert "example.invalid/rows.jsonl" in saved
+    assert not re.search("pa55word|s1gned", saved)

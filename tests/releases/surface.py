@@ -10,10 +10,14 @@ from contextlib import redirect_stdout, suppress
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
+
+from lightning.pytorch.cli import LightningArgumentParser
 
 import mm_datamodule
 from mm_datamodule import FineTuner, MultimodalDataModule, PackingEfficiencyCallback, PreferenceTuner
 from mm_datamodule.cli.main import main
+from mm_datamodule.cli.section_parser import SectionParser
 from mm_datamodule.mixture import options
 from mm_datamodule.types.budgets import ImageBudget, Limits, VideoBudget
 from tests import tiny
@@ -94,7 +98,8 @@ def _result_fields():
 
 
 def _help(*arguments):
-    with redirect_stdout(io.StringIO()) as printed, suppress(SystemExit):
+    every_flag = mock.patch.object(SectionParser, "format_help", LightningArgumentParser.format_help)
+    with redirect_stdout(io.StringIO()) as printed, suppress(SystemExit), every_flag:
         main([*arguments, "--help"])
     return printed.getvalue()
 

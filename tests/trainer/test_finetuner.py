@@ -221,10 +221,8 @@ def test_a_model_with_a_loss_of_its_own_trains_on_that_loss(tmp_path, tiny_model
         module.model.__class__ = WithPenalty
     else:
         module.model.loss_function = with_penalty
-    quiet_trainer(max_epochs=1, log_every_n_steps=1000).fit(module, datamodule=data_of(folder, rows))
-    assert module.train_loss.compute().item() == pytest.approx(expected, abs=1e-3)
-    module.val_loss.update(torch.tensor(2.0), torch.tensor(5))  # a subclass's step gives a mean and its token count
-    assert module.val_loss.compute() == 2
+    (trainer := quiet_trainer(max_epochs=1, log_every_n_steps=1000)).fit(module, datamodule=data_of(folder, rows))
+    assert trainer.callback_metrics["train_loss"].item() == pytest.approx(expected, abs=1e-3)
 
 
 def test_labels_that_a_subclass_adds_are_trained_on(tmp_path, tiny_model):
@@ -239,8 +237,7 @@ def test_labels_that_a_subclass_adds_are_trained_on(tmp_path, tiny_model):
         (AllTokens(folder, learning_rate=0), "assistant"),
         (FineTuner(folder, learning_rate=0), "all"),
     ):
-        quiet_trainer(max_epochs=1, log_every_n_steps=1000).fit(
-            module, datamodule=data_of(folder, rows, train_on=train_on)
-        )
-        means.append(module.train_loss.compute().item())
+        trainer = quiet_trainer(max_epochs=1, log_every_n_steps=1000)
+        trainer.fit(module, datamodule=data_of(folder, rows, train_on=train_on))
+        means.append(trainer.callback_metrics["train_loss"].item())
     assert means[0] == pytest.approx(means[1], abs=1e-4)

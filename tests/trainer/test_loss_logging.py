@@ -1,5 +1,4 @@
 import csv
-import re
 from collections import defaultdict
 from pathlib import Path
 from unittest import mock
@@ -7,11 +6,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
 
-from mm_datamodule import FineTuner, MultimodalDataModule, show_step
-from mm_datamodule.errors import ConfigError
+from mm_datamodule import FineTuner, MultimodalDataModule
 from tests import tiny
 from tests.lightning_parts import Batches, quiet_trainer
 from tests.processes import on_ranks, rank_count
@@ -69,20 +67,21 @@ def test_each_dataset_logs_its_token_mean_over_all_ranks_when_it_has_one(batchin
         rows = [row for seen, _ in results for row in seen[step - 1] + seen[step]]
         expected[step] |= means("train_loss", rows, alone)
     assert logged == {step: pytest.approx(figures, rel=1e-5) for step, figures in expected.items()}
-    assert results[0][1] == (ranks > 1) * (steps // 2 + 2)  # one for each log, and for each validation
+    assert results[0][1] == (ranks > 1) * (
+        steps // 2 + 5
+    )  # one for each log and for the epoch, and two for each validation
 
 
-def test_a_loss_that_is_not_finite_names_the_rows(alone, tmp_path, tiny_model, caplog):
-    module = FineTuner(folder := tiny_model("llama"), export_dir=tmp_path / "out")
+@pytest.mark.parametrize("flags", [{"limit_val_batches": 0}, {"val_check_interval": 3}])
+def test_train_loss_can_be_monitored_in_an_epoch_that_is_too_short_to_log_it(flags, alone, tmp_path, tiny_model):
+    class Watcher(EarlyStopping):
+        def _evaluate_stopping_criteria(self, current):
+            seen.append(current.item())
+            return False, None
 
-    def spoil(*_):
-        module.model.get_input_embeddings().weight.data[103] = torch.nan  # the first token of one row
-
-    data = data_of(folder, tmp_path, val_mixture=None, shuffle=False, batching="pad", micro_batch_size=2)
-    with pytest.raises(ConfigError, match="holds NaN, so nothing was saved"):
-        quiet_trainer(max_epochs=1, callbacks=[LambdaCallback(on_train_start=spoil)]).fit(module, data)
-    assert not list((tmp_path / "out").iterdir())
-    first, file = next(text for text in caplog.messages if "The loss is" in text), tmp_path / "many.jsonl"
-    assert f"is nan in step 1. The micro-batch holds {file}, row 3; {file}, row 4." in first
-    assert re.findall(r"row (\d+)", str(show_step(data, 1))) == ["3", "4"]
-    assert f"of their own: {file}, row 4." in first
+    folder, seen, batches = tiny_model("llama"), [], Batches()
+    trainer = quiet_trainer(max_epochs=1, callbacks=[Watcher("train_loss"), batches], **flags)
+    trainer.fit(FineTuner(folder, learning_rate=0), data_of(folder, tmp_path, batching="pad"))
+    rows = [(info.samples[0].dataset, info.samples[0].index) for _, info in batches.seen]
+    checked_after = [3, 6, 9] if "val_check_interval" in flags else [10]
+    assert seen == pytest.approx([means("loss", rows[:count], alone)["loss"] for count in checked_after], rel=1e-5)

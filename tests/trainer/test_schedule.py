@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.optim.lr_scheduler import LambdaLR
 
 from mm_datamodule import FineTuner, MultimodalDataModule, PreferenceTuner
+from mm_datamodule.migrations.optimizer import migrate_tuner
 from mm_datamodule.trainer.schedule import WarmupCosine
 from tests.lightning_parts import FsdpOnCpu, quiet_trainer, weights
 from tests.processes import on_ranks, rank_count
@@ -42,12 +43,15 @@ def follow(total, fraction, state=None):
     return rates, states
 
 
-def first_releases_state(step, total, fraction):
+def first_releases_state(step, total, fraction, new_total):
     schedule = LambdaLR(optimizer := new_optimizer(), lambda at: first_releases_share(at, total, fraction))
     optimizer.step()
     for _ in range(step):
         schedule.step()
-    return schedule.state_dict()
+    settings = {"model_name_or_path": "model", "warmup_fraction": fraction}
+    checkpoint = {"lr_schedulers": [schedule.state_dict()], "hyper_parameters": settings}
+    migrate_tuner(checkpoint, {}, [], lambda: new_total)
+    return checkpoint["lr_schedulers"][0]
 
 
 @given(st.integers(1, 60), st.sampled_from([0, 0.03, 0.3, 1]), st.data())
@@ -56,7 +60,7 @@ def test_a_run_of_one_length_has_the_first_releases_rates_to_the_bit(total, frac
     rates, states = follow(total, fraction)
     assert rates == expected
     step = data.draw(st.integers(0, total))
-    for state in (states[step], first_releases_state(step, total, fraction)):
+    for state in (states[step], first_releases_state(step, total, fraction, total)):
         assert follow(total, fraction, state)[0].items() <= expected.items()
 
 
@@ -87,7 +91,7 @@ def test_after_any_changes_of_length_the_rate_goes_on_ends_at_zero_and_resumes_e
     ],
 )
 def test_the_rest_of_a_run_of_twenty_steps(release, step, total, expected):
-    state = follow(20, 0.2)[1][step] if release == "this" else first_releases_state(step, 20, 0.2)
+    state = follow(20, 0.2)[1][step] if release == "this" else first_releases_state(step, 20, 0.2, total)
     rates = follow(total, 0.2, state)[0]
     assert list(rates.values())[: len(expected)] == pytest.approx(expected)
     assert rates[total] == 0

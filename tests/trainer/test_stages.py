@@ -80,14 +80,14 @@ def test_a_run_with_rates_by_part_resumes_exactly_and_only_with_the_same_parts(f
     whole = fit(3, learning_rates={"vision": 1e-3, "projector": 1e-2})
     resumed = fit(3, tmp_path / "step=1.ckpt", learning_rates={"projector": 1e-2, "vision": 1e-3})
     assert torch.equal(weights(resumed), weights(whole))
-    with pytest.raises(ConfigError, match="Name the same parts"):
+    with pytest.raises(ConfigError, match="had learning_rates for"):
         fit(3, tmp_path / "step=1.ckpt", learning_rates={"vision": 1e-3})
 
 
 def test_a_resume_that_trains_other_parameters_is_refused_even_if_their_shapes_are_the_same(fit, tmp_path):
     fit(freeze=["k_proj"])
     for arguments in ({"freeze": ["v_proj"]}, {}, {"lora": {"r": 2}}):
-        with pytest.raises(ConfigError, match="the same model, freeze and lora"):
+        with pytest.raises(ConfigError, match="trained other parameters"):
             fit(2, tmp_path / "step=1.ckpt", **arguments)
     assert fit(2, tmp_path / "step=1.ckpt", freeze=["self_attn.k_proj"]).global_step == 2
 

@@ -123,6 +123,9 @@ class GroupedByName(FineTuner):
         super().configure_model()
         self._decays = {name: not ("bias" in name or "norm" in name.lower()) for name in self._decays}
 
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["lr_schedulers"][0]["curve"]
+
 
 CLIPPED = dict(gradient_clip_val=1e-7)  # so small that AdamW's steps depend on it
 LORA = dict(lora={"r": 2, "init_lora_weights": False}, model_kwargs={"dtype": "bfloat16"})
@@ -138,10 +141,10 @@ def _sharded_runs(llava, qwen, rows, out):
             continue
         fine_tune(llava, rows, here / "resumed", strategy, checkpoint=here / "whole/saved/step=2.ckpt", **CLIPPED)
         with mock.patch(f"{__name__}.FineTuner", GroupedByName):
-            fine_tune(qwen, rows, here / "old", strategy, {"weight_decay": 0})
+            fine_tune(qwen, rows, here / "old", strategy, {"weight_decay": 0}, gradient_clip_val=0)
         fine_tune(qwen, rows, here / "new", strategy, {"weight_decay": 0}, here / "old/saved/step=2.ckpt")
 
-    with mock.patch("mm_datamodule.trainer.model_setup.prepare_sharded_optimizers"):  # as in version 0.1.0
+    with mock.patch("mm_datamodule.trainer.model_setup.start_optimizer_state"):  # as in version 0.1.0
         fine_tune(llava, rows, out / "lacking", "fsdp2", **CLIPPED)
     fine_tune(llava, rows, out / "completed", "fsdp2", checkpoint=out / "lacking/saved/step=2.ckpt", **CLIPPED)
     (flat := FsdpOnCpu()).kwargs["use_orig_params"] = False

@@ -1,5 +1,5 @@
 import pytest
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
 
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.errors import ConfigError
@@ -49,3 +49,17 @@ def test_global_batch_size_sets_the_accumulation(tmp_path, flags, steps):
 
 def test_fast_dev_run_runs(tmp_path):
     assert len(fit(tmp_path, {"fast_dev_run": True}, global_batch_size=4).steps) == 1
+
+
+@pytest.mark.parametrize("accumulation", [1, 4])
+def test_under_global_batch_size_an_integer_val_check_interval_counts_steps_in_every_fit(tmp_path, accumulation):
+    rows, steps = write_numbered(tmp_path / "rows.jsonl", range(40)), []
+    held_out = write_numbered(tmp_path / "val.jsonl", [50])
+    settings = dict(max_length=32, batching="pad", num_workers=0, micro_batch_size=4 // accumulation)
+    data = MultimodalDataModule(mixture=rows, val_mixture=held_out, global_batch_size=4, **settings)
+    note = LambdaCallback(on_validation_start=lambda trainer, _: steps.append(trainer.global_step))
+    trainer, module = quiet_trainer(max_epochs=1, val_check_interval=4, callbacks=[note]), Toy()
+    trainer.fit(module, datamodule=data)
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(module, datamodule=data)
+    assert steps == [4, 8, 14, 18]
