@@ -80,7 +80,9 @@ def _along_path(
     if chunk:
         edges.update(range(segment.shared + -segment.shared % chunk, len(path), chunk))
     for start, end in pairwise(sorted(edges)):
-        first_key = max(start - window + 1, 0) if window else start - start % chunk if chunk else 0
+        first_key = start - start % chunk if chunk else 0
+        if window:
+            first_key = max(start - window + 1, 0)
         yield Span(path[start:end], path[first_key:end]), any(first <= start < last for first, last in blocks)
 
 
