@@ -10,6 +10,8 @@ from typing import Any
 
 from mm_datamodule.errors import ConfigError
 
+_KERNEL_OPTIONS = ("attn_implementation", "use_kernels", "kernel_config")  # this machine may lack the kernels
+
 
 def run(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
@@ -49,7 +51,7 @@ def _export_checkpoint(options: argparse.Namespace) -> str:
 
     checkpoint = _read(options.source, options.trust)
     settings = checkpoint["hyper_parameters"]
-    name, model_kwargs = settings["model_name_or_path"], settings.get("model_kwargs") or {}
+    name, model_kwargs = settings["model_name_or_path"], _without(settings.get("model_kwargs") or {}, _KERNEL_OPTIONS)
     if model_kwargs.get("trust_remote_code") and not options.trust:
         raise ConfigError(f"The checkpoint's model, {name}, runs code of its own. If you trust it, add --trust.")
     check_folder(options.folder, name)
@@ -71,22 +73,29 @@ def _export_checkpoint(options: argparse.Namespace) -> str:
         with tempfile.TemporaryDirectory() as adapter:
             write_model(adapter, model, processor)
             del model, module
-            return _export_adapter(adapter, hub, options)
+            return _export_adapter(adapter, _without(model_kwargs, ["quantization_config"]), options)
     return write_model(options.folder, model, processor)
 
 
-def _export_adapter(folder: str, hub: dict[str, Any], options: argparse.Namespace) -> str:
-    from mm_datamodule.encoding.pretrained import adapter_base
+def _export_adapter(folder: str, model_kwargs: dict[str, Any], options: argparse.Namespace) -> str:
+    from transformers import AutoProcessor
+
+    from mm_datamodule.encoding.pretrained import adapter_base, hub_options
     from mm_datamodule.model.export_folder import write_model, zipped_processor
     from mm_datamodule.model.pretrained import load_for_training
 
-    model = load_for_training(folder, hub | {"dtype": "auto"}, [], None, recompute=False)
+    model = load_for_training(folder, model_kwargs | {"dtype": "auto"}, [], None, recompute=False)
+    hub = hub_options(model_kwargs)
     if Path(folder, "tokenizer_config.json").exists():
-        processor = zipped_processor(folder)
+        processor = zipped_processor(AutoProcessor.from_pretrained(folder, **hub).save_pretrained)
     else:
         base, where = adapter_base(folder) or (folder, {})
         processor = _pretrained_processor(base, where | hub)
     return write_model(options.folder, model.merge_and_unload() if options.merge else model, processor)
+
+
+def _without(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
 
 
 def _read(path: str, trust: bool) -> dict[str, Any]:
@@ -113,6 +122,4 @@ def _pretrained_processor(name: str, hub: dict[str, Any]) -> Any:
         "media budgets of training's own.",
         stacklevel=1,
     )
-    with tempfile.TemporaryDirectory() as folder:
-        AutoProcessor.from_pretrained(name, **hub).save_pretrained(folder)
-        return zipped_processor(folder)
+    return zipped_processor(AutoProcessor.from_pretrained(name, **hub).save_pretrained)

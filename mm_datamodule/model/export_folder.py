@@ -2,9 +2,10 @@
 
 import io
 import os
+import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -48,13 +49,12 @@ def check_folder(folder: str, model_name: str) -> None:
         raise ConfigError(f"Nothing can be exported to {folder}: {error.strerror}.") from error
 
 
-def zipped_processor(folder: str | Path) -> Tensor:
-    """Return a folder's processor as the bytes of a zip archive, which a checkpoint can hold."""
-    with zipfile.ZipFile(archive := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as files:
-        for path in _matching(Path(folder), (*_PROCESSOR, "*.py", "*.model")):
-            for file in path.iterdir() if path.is_dir() else [path]:
-                files.write(file, file.relative_to(folder))
-    return torch.frombuffer(bytearray(archive.getvalue()), dtype=torch.uint8)
+def zipped_processor(save: Callable[[str], object]) -> Tensor:
+    """Return the files that `save` writes to a folder as the bytes of a zip archive, which a checkpoint can hold."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as other:
+        save(folder)
+        archive = Path(shutil.make_archive(os.path.join(other, "processor"), "zip", folder)).read_bytes()
+    return torch.frombuffer(bytearray(archive), dtype=torch.uint8)
 
 
 def write_model(folder: str, model: Any, processor: Tensor | None, weights: Mapping[str, Tensor] | None = None) -> str:

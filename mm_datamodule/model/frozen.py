@@ -61,7 +61,7 @@ class FrozenWeights:
                 raise ConfigError(
                     f"This checkpoint holds only the weights that its run trained, and {name} differs from the one "
                     "that it was trained with. Give the same model_name_or_path, model_kwargs and lora as that run "
-                    "had, or restore that model if it has been replaced."
+                    "had. If that model has been replaced since, restore it, or name its revision in model_kwargs."
                 )
         # A quantised layer cannot load its own state, so weights that the module already has are not loaded again.
         same = {name for name in known.keys() & state.keys() if torch.equal(state[name].cpu(), own[name].cpu())}

@@ -1,7 +1,6 @@
 """Saving a run's model so that stock transformers serves it as it was trained."""
 
 import os
-import tempfile
 import warnings
 from typing import Any
 
@@ -29,12 +28,8 @@ def serving_processor(trainer: Trainer) -> Tensor | None:
     plain = getattr(trainer.datamodule, "processor", None)  # type: ignore[attr-defined]
     if plain is None or not trainer.is_global_zero:
         return None
-    with tempfile.TemporaryDirectory() as folder:
-        if processor_export := _processor_export(trainer):
-            processor_export.save(folder)
-        else:
-            plain.save_pretrained(folder)
-        return zipped_processor(folder)
+    processor_export = _processor_export(trainer)
+    return zipped_processor(processor_export.save if processor_export else plain.save_pretrained)
 
 
 def stop_where_answers_end(model: Any, trainer: Trainer) -> None:

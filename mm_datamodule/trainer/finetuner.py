@@ -279,7 +279,7 @@ class FineTuner(LightningModule):
     def on_train_end(self) -> None:
         if is_finding_learning_rate(self.trainer):
             return
-        self._guard.finish()
+        self._guard.finish(self.global_step)
         if self._settings["export_dir"]:
             export(self.model, self.trainer, self._settings["export_dir"], self._processor)
         self._exported = True

@@ -53,11 +53,11 @@ class NonFiniteGuard:
         if len(self._pending) > _LAG:
             self._check(self._pending.popleft())
 
-    def finish(self) -> None:
-        """Check the last steps, at the end of training."""
+    def finish(self, total_steps: int) -> None:
+        """Check the last steps, at the end of a run of so many steps."""
         while self._pending:
             self._check(self._pending.popleft())
-        if self._skipped and all(self._skipped):
+        if 0 < total_steps == sum(self._skipped):
             raise ConfigError("The run has diverged: no step had a finite gradient, so the model has learnt nothing.")
 
     def _check(self, step: _Step) -> None:

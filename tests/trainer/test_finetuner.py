@@ -111,7 +111,7 @@ def test_the_models_hub_options_reach_the_datamodule(tmp_path, tiny_model):
         assert trainer.global_step == 1
 
 
-def test_a_model_that_ignores_num_items_gets_the_token_mean_and_other_users_are_told(tmp_path, tiny_model):
+def test_a_model_that_ignores_num_items_gets_the_token_mean(tmp_path, tiny_model):
     write_audio(tmp_path / "a.wav", 0.3)
     answers = ["a", "a much longer answer than the other one"]
     rows = write_rows(tmp_path / "rows.jsonl", [chat("<audio>what", one) | {"audios": ["a.wav"]} for one in answers])
