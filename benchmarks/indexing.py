@@ -26,9 +26,9 @@ def index(model, path, scratch, *, plan=False, **options):
         indexed = time.process_time()
         train = imagined_run(module).open("train")
         if plan:
-            next(train.course.steps(0))
+            next(train.plans.steps(0))
         seconds = (time.process_time() if plan else indexed) - start
-        lengths = train.table.indexed[0].index.samples[:, 1].tolist()
+        lengths = train.indexed[0].index.samples[:, 1].tolist()
     return len(lengths) / seconds, lengths
 
 

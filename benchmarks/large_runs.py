@@ -102,7 +102,7 @@ def _go_on(settings, checkpoint):
     """Plan some windows from the middle of the epoch, and save a checkpoint at 90% of it."""
 
     def arrived(trainer, _):
-        course = ResumeCallback.of(trainer).run.split("train").course
+        course = ResumeCallback.of(trainer).run.split("train").plans
         steps, samples, clock = course.steps_in(0), 0, [time.thread_time()]
         for some in course.steps(0, steps // 2):
             clock.append(time.thread_time())
@@ -211,7 +211,7 @@ def _largest_state(settings, before, after):
 
     def arrived(trainer, _):
         run = ResumeCallback.of(trainer).run
-        course, first = run.split("train").course, run.position.step
+        course, first = run.split("train").plans, run.position.step
         span = min(MOST_WINDOW * course.steps_in(0) // course.samples_in(0), (course.steps_in(0) - first) // 2)
         found = {}
         for step in (first + span * part // _STATES_TRIED for part in range(1, _STATES_TRIED + 1)):

@@ -13,14 +13,13 @@ from itertools import product
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.plans import ArrayPlanner, FirstArrayPlanner, units_of
+from benchmarks.plans import ArrayPlanner, samples_of
 from mm_datamodule.planning import PlanSettings, pack_lengths
 
 SAMPLES = 100_000
 SIZES = SAMPLES, 10 * SAMPLES
 DATASETS = 2, 30, 200
 RANKS = 64
-PLANNERS = {"Now": ArrayPlanner, "0.1.0": FirstArrayPlanner}
 _TOPICS, _STRETCHES = 200, 20
 
 
@@ -86,9 +85,9 @@ def installed(names):
             print(f"Skipping {name}: it is not installed.")
 
 
-def make_planner(workload, *, label_tokens=None, sizes=None, weights=None, kind=ArrayPlanner, **settings):
-    units = units_of(workload.lengths, label_tokens, workload.media_tokens)
-    return kind(units, PlanSettings(max_length=workload.capacity, **settings), sizes, weights)
+def make_planner(workload, *, label_tokens=None, sizes=None, weights=None, **settings):
+    units = samples_of(workload.lengths, label_tokens, workload.media_tokens)
+    return ArrayPlanner(units, PlanSettings(max_length=workload.capacity, **settings), sizes, weights)
 
 
 def packers():
@@ -168,8 +167,8 @@ def unlike_parts(workload, parts):
     return reordered(workload, order), np.diff(edges).tolist()
 
 
-def beside_first(measure):
-    """Each cell is a percentage, and in brackets how many points it lies above that of the first planner.
+def over_mixtures(measure):
+    """Each cell is a percentage.
 
     The weights are the roots of the datasets' sizes, so the small ones are repeated and the large ones come in part.
     """
@@ -180,8 +179,7 @@ def beside_first(measure):
         for datasets, how in mixtures:
             workload, sizes = unlike_parts(whole, datasets)
             weights = np.sqrt(sizes).tolist() if how == "weighted" else None
-            now, first = (measure(workload, sizes=sizes, weights=weights, kind=kind) for kind in PLANNERS.values())
-            cells.append(f"{now:.2%} ({100 * (now - first):+.2f})")
+            cells.append(f"{measure(workload, sizes=sizes, weights=weights):.2%}")
         yield f"{name}, {count:,}", *cells
 
 
@@ -192,7 +190,7 @@ def fill():
         plan = make_planner(workload, **options).epoch(0)
         return plan.samples["length"].sum() / len(plan.costs) / workload.capacity
 
-    return beside_first(measure)
+    return over_mixtures(measure)
 
 
 def waiting():
@@ -202,7 +200,7 @@ def waiting():
         plan = make_planner(workload, micro_batches_per_step=RANKS, balance_window=8, **options).epoch(0)
         return workloads.straggler_overhead(plan.costs.reshape(-1, RANKS))
 
-    return beside_first(measure)
+    return over_mixtures(measure)
 
 
 def unevenness(groups, values):
@@ -216,7 +214,7 @@ def unevenness(groups, values):
 
 
 def fairness():
-    """How unlike each other steps of 64 packs are, as a multiple of steps that are drawn at random: now (0.1.0).
+    """How unlike each other steps of 64 packs are, as a multiple of steps that are drawn at random.
 
     A random step is as many tokens of a plain shuffle. Drift compares twentieths of the epoch in place of steps. At 1
     the plan is as good as random, below 1 it is more even, and above 1 like samples come together.
@@ -246,16 +244,12 @@ def fairness():
             of_steps = [unevenness(steps, values[ids]) for values in (rows / count, logs, datasets, topics)]
             return np.array([*of_steps, *(unevenness(stretches, values[ids]) for values in (logs, topics))])
 
-        measured, random = [], []
-        for kind in PLANNERS.values():
-            options = {"sizes": sizes, "micro_batches_per_step": RANKS, "balance_window": window, "kind": kind}
-            edges = (plan := make_planner(workload, **options).epoch(0)).offsets[::RANKS]
-            measured.append(figures(plan.sample_ids, np.repeat(np.arange(len(plan)), np.diff(edges))))
+        plan = make_planner(workload, sizes=sizes, micro_batches_per_step=RANKS, balance_window=window).epoch(0)
+        measured, random = figures(plan.sample_ids, np.repeat(np.arange(len(plan)), np.diff(plan.offsets[::RANKS]))), []
         for ids in (rng.permutation(count) for _ in range(5)):
             tokens = workload.lengths[ids].cumsum()
             random.append(figures(ids, (tokens - 1) * len(plan) // tokens[-1]))
-        now, first = measured / np.mean(random, axis=0)
-        yield f"{name} by {sorted_by}, {window}", *(f"{a:.2f} ({b:.2f})" for a, b in zip(now, first, strict=True))
+        yield f"{name} by {sorted_by}, {window}", *(f"{ratio:.2f}" for ratio in measured / np.mean(random, axis=0))
 
 
 TABLES = {table.__name__: table for table in (packers, balance, bucket, mixing, fill, waiting, fairness)}

@@ -8,8 +8,9 @@ import time
 
 import numpy as np
 
-from benchmarks.plans import ArrayPlanner, units_of
-from mm_datamodule.planning import PlanSettings, PrefixMarks, grow_tree
+from benchmarks.plans import ArrayPlanner, samples_of
+from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
+from mm_datamodule.planning import PlanSettings
 
 CAPACITY = 4096
 
@@ -35,7 +36,7 @@ def marks_of(levels, rng):
         start = start + tokens
     samples = np.repeat(np.arange(len(start), dtype=np.int32), len(depths))
     depths, digests = np.stack(depths, 1).ravel(), np.stack(digests, 1).ravel()
-    return PrefixMarks(samples=samples, depths=depths, media_depths=np.zeros_like(depths), digests=digests), start
+    return PrefixHashes(samples=samples, depths=depths, media_depths=np.zeros_like(depths), digests=digests), start
 
 
 def main(count):
@@ -45,7 +46,7 @@ def main(count):
         marks, trunks = marks_of(levels, rng)
         own = np.clip(rng.lognormal(4.3, 0.7, count), 4, 1000).astype(np.int32)
         lengths = (trunks + own).astype(np.int32)
-        common = units_of(lengths, own - 1), PlanSettings(max_length=CAPACITY)
+        common = samples_of(lengths, own - 1), PlanSettings(max_length=CAPACITY)
         began = time.process_time()
         ArrayPlanner(*common).epoch(0)
         without = time.process_time() - began

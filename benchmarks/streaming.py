@@ -49,7 +49,7 @@ def private_megabytes(process):
 def workers_peak(path, planner):
     """The most private memory that one worker has, from its start to its hundredth pack."""
     run, others = open_run(path, workers=1), set(multiprocessing.active_children())
-    run.split("train").go_on_from(make_state(run) | {"planner": planner})
+    run.go_on_with(run.split("train").resumed(make_state(run) | {"planner": planner}))
     sizes, done = [], threading.Event()
 
     def look():

@@ -17,6 +17,7 @@ from mm_datamodule.errors import MediaError
 from mm_datamodule.index.cache import WHOLE, IndexFolder
 from mm_datamodule.index.causes import Causes
 from mm_datamodule.index.numbers import RowIndex
+from mm_datamodule.planning.order import mixed
 
 _LENGTH_BITS = 16  # the lengths are drawn from this many bits' worth of the workload's
 _CHUNK_ROWS = 2**17
@@ -42,9 +43,9 @@ class SyntheticRows:
     def lengths(self, rows):
         if self._by_length:
             return self._lengths[(rows.astype(np.int64) << _LENGTH_BITS) // self._rows]
-        mixed = rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
-        return self._lengths[mixed >> np.uint64(64 - _LENGTH_BITS)]
+        bits = rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        bits = (bits ^ (bits >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
+        return self._lengths[bits >> np.uint64(64 - _LENGTH_BITS)]
 
 
 def dataset(rows, workload="chat", *, by_length=False, bad_every=0, unreadable=False):
@@ -74,7 +75,7 @@ def write_index(module):
 
 
 def chunk_maker(opened):
-    """Return a function that gives what `opened.measure` would for a range of rows, but for the content's digest."""
+    """Return a function that gives what `opened.measure` would for a range of rows, but for the ids' values."""
     if opened.options.with_content:
         raise ValueError("A synthetic index has no prefixes to share.")
     synthetic, empty = SyntheticRows(**opened.source.spec.init_args), RowIndex.from_rows([], has_video=False)
@@ -86,6 +87,7 @@ def chunk_maker(opened):
         rows = np.arange(wanted.start, min(wanted.stop, len(synthetic)), dtype=np.int32)
         is_bad = synthetic.are_bad(rows)
         good, bad = rows[~is_bad], rows[is_bad]
+        ids = np.where(is_bad, 0, mixed(rows + 1).view(np.int64))
         lengths, places = synthetic.lengths(good), np.arange(len(good), dtype=np.int32)
         return replace(
             empty,
@@ -93,7 +95,7 @@ def chunk_maker(opened):
             label_spans=np.stack([places, np.ones_like(good), lengths], 1),
             causes=Causes(bad, len(cause) * np.arange(1, len(bad) + 1), np.tile(cause, len(bad))),
             unreadable=bad if len(example.unreadable) else bad[:0],
-            content_sum=int(lengths @ (good + np.int64(1))) % 2**64,
+            identities=np.stack([rows, ids, ids, 0 * ids], 1),
         )
 
     return make

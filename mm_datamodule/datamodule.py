@@ -17,11 +17,12 @@ from mm_datamodule.index.cache import default_cache_dir
 from mm_datamodule.index.fitting import Overlong
 from mm_datamodule.loading.loader import LoaderFactory
 from mm_datamodule.loading.plain_loader import as_data_loader
+from mm_datamodule.migrations.data_state import held_out_in, migrate_state
 from mm_datamodule.mixture import Registry
 from mm_datamodule.planning.settings import WeightBy
 from mm_datamodule.run.configured_data import ConfiguredData
 from mm_datamodule.run.launch import Launch
-from mm_datamodule.run.ranks import is_distributed, parse_data_parallel
+from mm_datamodule.run.ranks import Ranks, is_distributed, parse_data_parallel
 from mm_datamodule.run.run import Run
 from mm_datamodule.run.settings import (
     Batching,
@@ -56,7 +57,9 @@ class MultimodalDataModule(LightningDataModule):
         val_mixture: The validation data, in the same grammar.
         test_mixture: The test data.
         predict_mixture: The data to predict on. Its batches hold left-padded prompts.
-        val_fraction: The share of each training dataset's rows to hold out for validation instead.
+        val_fraction: About this share of the training rows is held out for validation instead. Rows with an image or a
+            prompt in common are held out together.
+        allow_overlap: Train on rows that the validation or the test data has too. By default they are left out.
         batching: Planned packs, padded batches, padded batches of like length, or packs made on the fly.
         micro_batch_size: A micro-batch has micro_batch_size × max_length token slots.
         global_batch_size: micro_batch_size × accumulation × data-parallel ranks. Sets the Trainer's accumulation.
@@ -70,7 +73,7 @@ class MultimodalDataModule(LightningDataModule):
         on_bad_sample: What to do with a row that cannot be used.
         max_bad_fraction: The share of a dataset's rows past which skipping them is fatal.
         on_changed_data: What to do on a resume if the data or the batch settings are not the checkpoint's: stop,
-            "restart" the epoch, or "continue" with each dataset from where it stood.
+            "restart" the epoch, or "continue" with the rows that have not been trained.
         train_on: Which turns are labelled. "each_answer" makes a sample of each answer, with the turns before it.
         chat_template: A Jinja template in place of the model's.
         image: The images' budget: max_pixels for each, max_tokens for all of a sample's.
@@ -86,7 +89,7 @@ class MultimodalDataModule(LightningDataModule):
         data_parallel: This process's (rank, size), for layouts that Lightning does not know. Processes with one rank
             get identical batches.
         family: With "generic", the model's processor encodes each media item alone, whatever family it has and with no
-            trial, as release 0.1.0 did for the types that it did not know. Multimodal batches are then padded.
+            trial. Multimodal batches are then padded.
         label_logits_only: Make the model compute logits only where there is a label. The loss is the same.
         share_prefixes: Compute once the tokens and media that a pack's samples begin with alike.
         objective: With "preference", each row is a prompt with a chosen and a rejected answer.
@@ -107,6 +110,7 @@ class MultimodalDataModule(LightningDataModule):
         test_mixture: Mixture | None = None,
         predict_mixture: Mixture | None = None,
         val_fraction: float = 0.0,
+        allow_overlap: bool = False,
         batching: Batching = "pack",
         micro_batch_size: int = 1,
         global_batch_size: int | None = None,
@@ -149,6 +153,7 @@ class MultimodalDataModule(LightningDataModule):
             mixtures={split: written for split, written in mixtures.items() if written is not None},
             schedule=schedule,
             val_fraction=float(val_fraction),
+            allow_overlap=bool(allow_overlap),
             image=parse_budget("image", ImageBudget, image),
             video=parse_budget("video", VideoBudget, video),
             max_length=max_length,
@@ -207,8 +212,9 @@ class MultimodalDataModule(LightningDataModule):
         if trainer := self._running_trainer():
             self._share_hub_options(trainer)
         try:
+            run = imagined_run(self, _launch_ahead(trainer))
             for split in self._splits(trainer.state.fn if trainer else None):
-                self._configured.build_indexes(split)
+                run.prepare(split)
         except UserError:
             # The other ranks would see only a lost connection. Setup meets the error again, and tells them all.
             if not (trainer and is_distributed()):
@@ -253,8 +259,13 @@ class MultimodalDataModule(LightningDataModule):
         return make_state(self._last_fit) if self._last_fit else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict and not self._running_trainer():  # ResumeCallback does it, with the whole checkpoint at hand
-            restore(self._loaders().run, state_dict, {})
+        trainer = self._running_trainer()
+        if state_dict and trainer is None:
+            run = self._loaders().run
+            restore(run, migrate_state(state_dict, run))
+        elif state_dict and trainer and trainer.state.fn == "validate" and self._configured.settings.val_fraction:
+            run = self._loaders().run  # in a fit, ResumeCallback loads the state, with the whole checkpoint at hand
+            run.hold_out_as_in(held_out_in(state_dict, run))
 
     def teardown(self, stage: str) -> None:
         if self._latest:
@@ -303,6 +314,14 @@ class MultimodalDataModule(LightningDataModule):
         if stage is None:
             return [split for split in _SPLIT_OF_STAGE.values() if has(split)]
         return ["train", "val"] if stage == "fit" and has("val") else [_SPLIT_OF_STAGE[stage]]
+
+
+def _launch_ahead(trainer: Trainer | None) -> Launch:
+    """Return about the launch that a Trainer will have. One process may ask for it alone, unlike the real one."""
+    if trainer is None:
+        return Launch()
+    ranks, limit = Ranks(count=trainer.world_size), trainer.limit_train_batches
+    return Launch(ranks=ranks, accumulate_grad_batches=trainer.accumulate_grad_batches, limit_train_batches=limit)
 
 
 def imagined_run(data: MultimodalDataModule, launch: Launch | None = None) -> Run:

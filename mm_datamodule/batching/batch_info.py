@@ -1,6 +1,6 @@
 """A batch's bookkeeping, which travels beside it and never in it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from mm_datamodule.index.bad_rows import BadRow
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SampleInfo:
+    id: str = ""  # the row's: 16 hexadecimal digits that follow from what it says, as `exclude` takes them
     dataset: str
     index: int  # the row's place in its dataset, from 0
     file: str
@@ -25,6 +26,7 @@ class SampleInfo:
     digest: int = 0  # in preference data: 64 bits for its tokens and its decoded media
     # What multiplies each label's loss, as runs of (labels, weight) in the labels' order. None if all weights are 1.
     label_weights: tuple[tuple[int, float], ...] | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # those that the dataset's `keep` names
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -88,14 +88,11 @@ def _build(configured: "ConfiguredData", processes: int | None, shard: tuple[int
 
 def _sort_rows(configured: "ConfiguredData", config: "Config", world_size: int | None) -> None:
     """Store the rest of what a run would write to the cache, so that a read-only one serves it."""
-    from mm_datamodule.index.shelf import is_stored
     from mm_datamodule.run.launch import Launch
-    from mm_datamodule.run.planned_split import PlannedSplit
+    from mm_datamodule.run.run import Run
     from mm_datamodule.run.settings import Split
 
-    for split in get_args(Split):
-        if configured.settings.has(split) and not configured.streams(split):
-            configured.sort_rows(split, selection := configured.selection(split))
-            if selection.schedule and any(map(is_stored, selection.datasets)):
-                # At each change, planning stores the rows that are behind. Which those are follows from a step's size.
-                _ = PlannedSplit(configured, split, Launch.imagined(**config.launch(world_size)), {}).course
+    # A schedule's later plans follow from a step's size, and so from the launch.
+    run = Run(configured, Launch.imagined(**config.launch(world_size)))
+    for split in filter(configured.settings.has, get_args(Split)):
+        run.prepare(split)

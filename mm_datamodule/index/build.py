@@ -124,7 +124,7 @@ def _retry_unreadable(
 
     def parts() -> Iterator[RowIndex]:
         notices = NoticeCounts.join([index.notices, retried.notices])
-        yield replace(index.block(0, 0), notices=notices, content_sum=index.content_sum)
+        yield replace(index.block(0, 0), notices=notices)
         for start in range(0, len(dataset.source), _ROWS_COPIED_AT_ONCE):
             old, new = (one.block(start, start + _ROWS_COPIED_AT_ONCE, renumber=False) for one in (index, retried))
             yield RowIndex.join([old.without_unreadable(), new])
@@ -140,7 +140,7 @@ def _retry_unreadable(
 
 def _measure_in_memory(dataset: OpenDataset, chunks: Mapping[str, Sequence[int]], processes: int | None) -> RowIndex:
     parts = _measure_in_parallel(_Chunks(dataset, chunks, None), processes)
-    return RowIndex.join(sorted(parts, key=lambda part: part.samples[:1, 0].tolist()))  # which spares it a sort
+    return RowIndex.join(sorted(parts, key=lambda part: part.identities[:1, 0].tolist()))  # which spares it a sort
 
 
 def chunks_of(rows: int) -> dict[str, range]:

@@ -12,22 +12,23 @@ from mm_datamodule.errors import DataError
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.index.numbers import MeasuredRow, Numbers, RowIndex
 from mm_datamodule.planning.arrays import Ints, ranges
-from mm_datamodule.planning.lines import pair_slots
 from mm_datamodule.types.layout import Layout, cut_lengths
 
 Overlong: TypeAlias = Literal["truncate", "drop", "raise"]
 NO_LABEL = "none of its tokens is labelled."
 
 
-class Fate(IntEnum):
+class RowStatus(IntEnum):
     """What becomes of a row. Those up to CUT are used, and those from UNLABELLED on count as bad."""
 
     WHOLE = 0
     CUT = 1
     FILTERED = 2  # by the dataset's filters or length bounds
     DROPPED = 3  # by overlong="drop"
-    UNLABELLED = 4  # a cut left no label or would break a prompt, or a pair is lost for its length
-    BAD = 5
+    EXCLUDED = 4  # by the dataset's `exclude`
+    IN_EVALUATION = 5  # a training row that the validation or the test data has too
+    UNLABELLED = 6  # a cut left no label or would break a prompt, or a pair is lost for its length
+    BAD = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class FittedRows:
     """A source's rows and their samples. A row of which only some samples fit counts as cut."""
 
     # An entry for every row
-    fates: NDArray[np.uint8]
+    statuses: NDArray[np.uint8]
     uncut_lengths: Numbers  # of its longest sample
     firsts: Numbers  # its first sample
     counts: Numbers  # of its samples
@@ -59,12 +60,12 @@ class FittedRows:
 
     def samples_of(self, rows: Numbers) -> Ints:
         """Return the usable samples of these rows, in their order."""
-        rows = rows[self.fates[rows] <= Fate.CUT]
+        rows = rows[self.statuses[rows] <= RowStatus.CUT]
         samples = ranges(self.firsts[rows], self.counts[rows])
         return samples[self.usable[samples]]
 
     def overlong_among(self, rows: Numbers) -> Numbers:
-        return rows[np.isin(self.fates[rows], [Fate.CUT, Fate.UNLABELLED])]
+        return rows[np.isin(self.statuses[rows], [RowStatus.CUT, RowStatus.UNLABELLED])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +98,8 @@ class LengthRules:
 
     def lost_by_cut(self, length: int) -> str:
         loss = "would break the prompt" if self.prompts else "leaves no label"
-        return f"it has {length:,} tokens, and a cut to max_length={self.max_length} {loss}."
+        cause = f"it has {length:,} tokens, and a cut to max_length={self.max_length} {loss}."
+        return f"{cause} If images fill it, set image.max_tokens."
 
 
 def fit_row(layouts: Sequence[Layout], rules: LengthRules, where: Callable[[], str]) -> FittedRows:
@@ -108,8 +110,8 @@ def fit_row(layouts: Sequence[Layout], rules: LengthRules, where: Callable[[], s
     return rows
 
 
-def fate_of(layout: Layout, rules: LengthRules, where: Callable[[], str]) -> Fate:
-    return Fate(fit_row([layout], rules, where).fates[0])
+def status_of(layout: Layout, rules: LengthRules, where: Callable[[], str]) -> RowStatus:
+    return RowStatus(fit_row([layout], rules, where).statuses[0])
 
 
 def fit_rows(index: RowIndex, count: int, rules: LengthRules) -> FittedRows:
@@ -124,16 +126,16 @@ def fit_rows(index: RowIndex, count: int, rules: LengthRules) -> FittedRows:
         media_kinds[owners[kept & (kinds == kind)]] |= 1 << kind
 
     too_long = uncut > max_length
-    fates = np.where(too_long, np.uint8(Fate.CUT), np.uint8(Fate.WHOLE))
+    statuses = np.where(too_long, np.uint8(RowStatus.CUT), np.uint8(RowStatus.WHOLE))
     if rules.prompts:
-        fates[too_long] = Fate.UNLABELLED
+        statuses[too_long] = RowStatus.UNLABELLED
     else:
-        fates[labels == 0] = Fate.BAD
-        fates[too_long & (labels == 0)] = Fate.UNLABELLED
+        statuses[labels == 0] = RowStatus.BAD
+        statuses[too_long & (labels == 0)] = RowStatus.UNLABELLED
     if rules.overlong == "drop":
-        fates[too_long] = Fate.DROPPED
-    fates[(uncut < shortest) | (uncut > longest)] = Fate.FILTERED
-    pairs = _fit_pairs(index, lengths, fates, rules) if len(index.alike) else None
+        statuses[too_long] = RowStatus.DROPPED
+    statuses[(uncut < shortest) | (uncut > longest)] = RowStatus.FILTERED
+    pairs = _fit_pairs(index, lengths, statuses, rules) if len(index.alike) else None
 
     starts = np.flatnonzero(np.diff(rows, prepend=-1))
 
@@ -142,19 +144,19 @@ def fit_rows(index: RowIndex, count: int, rules: LengthRules) -> FittedRows:
         spread[rows[starts]] = values
         return spread
 
-    row_fates = np.minimum.reduceat(fates, starts)
-    row_fates[(row_fates == Fate.WHOLE) & np.logical_or.reduceat(too_long & (fates != Fate.FILTERED), starts)] = (
-        Fate.CUT
-    )
-    row_fates = by_row(row_fates, Fate.FILTERED)
-    row_fates[list(index.causes)] = Fate.BAD
+    row_statuses = np.minimum.reduceat(statuses, starts)
+    row_statuses[
+        (row_statuses == RowStatus.WHOLE) & np.logical_or.reduceat(too_long & (statuses != RowStatus.FILTERED), starts)
+    ] = RowStatus.CUT
+    row_statuses = by_row(row_statuses, RowStatus.FILTERED)
+    row_statuses[list(index.causes)] = RowStatus.BAD
     return FittedRows(
-        fates=row_fates,
+        statuses=row_statuses,
         uncut_lengths=by_row(np.maximum.reduceat(uncut, starts)),
         firsts=by_row(starts.astype(np.int32)),
         counts=by_row(np.diff(starts, append=len(rows)).astype(np.int32)),
         rows=rows.copy(),
-        usable=fates <= Fate.CUT,
+        usable=statuses <= RowStatus.CUT,
         lengths=lengths,
         label_tokens=labels,
         media_tokens=np.minimum(_tokens_kept(index.media_spans, lengths), lengths),
@@ -163,23 +165,24 @@ def fit_rows(index: RowIndex, count: int, rules: LengthRules) -> FittedRows:
     )
 
 
-def _fit_pairs(index: RowIndex, lengths: Numbers, fates: NDArray[np.uint8], rules: LengthRules) -> FittedPairs:
-    """Give both sides of each pair one fate, in `fates`: a pair is used whole or not at all."""
+def _fit_pairs(index: RowIndex, lengths: Numbers, statuses: NDArray[np.uint8], rules: LengthRules) -> FittedPairs:
+    """Give both sides of each pair one status, in `statuses`: a pair is used whole or not at all."""
     rows, _, trunks = index.samples[::2].T
-    sides, slots = fates.reshape(-1, 2), pair_slots(lengths[::2], lengths[1::2], trunks, rules.separator)
-    joint = np.where((sides == Fate.FILTERED).any(1), np.uint8(Fate.FILTERED), sides.max(1))
+    sides = statuses.reshape(-1, 2)
+    slots = lengths[::2].astype(np.int64) + lengths[1::2] - trunks + rules.separator * (trunks == 0)
+    joint = np.where((sides == RowStatus.FILTERED).any(1), np.uint8(RowStatus.FILTERED), sides.max(1))
     causes = {}
-    for pair in np.flatnonzero((joint <= Fate.CUT) & (lengths.reshape(-1, 2).max(1) <= index.alike)).tolist():
+    for pair in np.flatnonzero((joint <= RowStatus.CUT) & (lengths.reshape(-1, 2).max(1) <= index.alike)).tolist():
         was_cut = index.samples[2 * pair : 2 * pair + 2, 1].max() > index.alike[pair]
         when = f" after the cut to max_length={rules.max_length}" if was_cut else ""
         causes[int(rows[pair])] = f"its chosen and rejected sides are the same{when}, so it has nothing to teach."
-        joint[pair] = Fate.UNLABELLED if was_cut else Fate.BAD
-    for pair in np.flatnonzero((joint <= Fate.CUT) & (slots > (rules.pair_slots or np.inf))).tolist():
+        joint[pair] = RowStatus.UNLABELLED if was_cut else RowStatus.BAD
+    for pair in np.flatnonzero((joint <= RowStatus.CUT) & (slots > (rules.pair_slots or np.inf))).tolist():
         causes[int(rows[pair])] = (
             f"its prompt and its two answers take {slots[pair]:,} token slots, and a micro-batch has "
             f"{rules.pair_slots:,}. Raise micro_batch_size, so that they fit side by side."
         )
-        joint[pair] = Fate.DROPPED if rules.overlong == "drop" else Fate.UNLABELLED
+        joint[pair] = RowStatus.DROPPED if rules.overlong == "drop" else RowStatus.UNLABELLED
     sides[:] = joint[:, None]
     media_tokens = _tokens_kept(index.media_spans, index.samples[:, 2])[::2]
     return FittedPairs(trunks=trunks, trunk_media=media_tokens, causes=causes)

@@ -1,6 +1,7 @@
 """Measuring rows from their text and their media's headers."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -9,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder
-from mm_datamodule.errors import BadSampleError, DataError, MissingMediaError
-from mm_datamodule.index.content import row_hash
-from mm_datamodule.index.marks import Marks, mark_pair, mark_row, turn_tokens
+from mm_datamodule.errors import BadSampleError, DataError, MediaError, MissingMediaError
 from mm_datamodule.index.numbers import MeasuredRow, RowIndex
+from mm_datamodule.index.prefix_hashes import SampleHashes, hash_pair, hash_row, turn_tokens
+from mm_datamodule.index.row_ids import RowIdentifier, RowIdentity, has_decoded_media
 from mm_datamodule.mixture.spec import where_option_goes
 from mm_datamodule.sources import Source
 from mm_datamodule.sources.read_ahead import RowsAhead
@@ -54,8 +55,8 @@ class OpenDataset:
         for at in range(0, max(len(rows), 1), _BATCH_ROWS):
             current, following = following, self._ahead(rows[at + _BATCH_ROWS : at + 2 * _BATCH_ROWS])
             with current.in_use():
-                measured, has_video, content_sum = self._measure(rows[at : at + _BATCH_ROWS], current, notices)
-            parts.append(replace(RowIndex.from_rows(measured, has_video), content_sum=content_sum))
+                measured, has_video = self._measure(rows[at : at + _BATCH_ROWS], current, notices)
+            parts.append(RowIndex.from_rows(measured, has_video))
         return replace(RowIndex.join(parts), notices=notices)
 
     def layouts(self, rows: Sequence[ParsedRow]) -> list[list[Layout] | BadSampleError]:
@@ -78,13 +79,34 @@ class OpenDataset:
             raise BadSampleError("it has changed since it was indexed, and now has fewer answers.")
         return parts[number]
 
+    def identify(self, number: int, row: ParsedRow, identifier: RowIdentifier | None = None) -> RowIdentity:
+        """Raises MediaError. Rows that are read together may share an `identifier`."""
+        is_random = has_decoded_media(row) and self._draws_media_at_random
+        return (identifier or RowIdentifier(self.source.spec)).identify(row, number if is_random else None)
+
+    @cached_property
+    def _draws_media_at_random(self) -> bool:
+        """Whether a user's Dataset augments its media. Their content then cannot stand for them."""
+
+        def media_of(number: int) -> object:
+            with suppress(BadSampleError):
+                return (row := self.source.read(number)) and RowIdentifier(self.source.spec).identify(row).media
+            return None
+
+        return not self.source.iterable and any(media_of(row) != media_of(row) for row in self._spot_rows())
+
+    def _spot_rows(self) -> list[int]:
+        count = len(self.source)
+        rows: list[int] = np.unique(np.linspace(0, count - 1, min(count, _SPOT_CHECK_ROWS), dtype=int)).tolist()
+        return rows
+
     def check_media_dir(self) -> None:
         """Stop at once, and not after the whole index, if rows from all over the dataset lack their media."""
-        rows = np.unique(np.linspace(0, len(self.source) - 1, min(len(self.source), _SPOT_CHECK_ROWS), dtype=int))
-        with self._ahead(rows.tolist()).in_use() as ahead:
-            measured, *_ = self._measure(rows.tolist(), ahead, NoticeCounts())
-        missing = [(row, error) for row, error, _ in measured if isinstance(error, MissingMediaError)]
-        found = any(not isinstance(one.samples, BadSampleError) and one.samples[-1].media_spans for one in measured)
+        rows = self._spot_rows()
+        with self._ahead(rows).in_use() as ahead:
+            measured, *_ = self._measure(rows, ahead, NoticeCounts())
+        missing = [(row, error) for row, error, *_ in measured if isinstance(error, MissingMediaError)]
+        found = any(one.identity.media and not isinstance(one.samples, BadSampleError) for one in measured)
         if missing and not found and len(missing) >= min(len(rows), _MISSING_FILES_THAT_SUGGEST_A_WRONG_FOLDER):
             row, error = missing[0]
             raise DataError(
@@ -97,35 +119,37 @@ class OpenDataset:
         hashed: tuple[MediaKind, ...] = ("image", "audio") if self.options.with_content else ()
         return RowsAhead(((self.source, int(row)) for row in rows), whole=hashed)
 
-    def _measure(
-        self, rows: Sequence[int], ahead: RowsAhead, notices: NoticeCounts
-    ) -> tuple[list[MeasuredRow], bool, int]:
-        """Return the rows' layouts, whether any has video, and the sum of their hashes."""
+    def _measure(self, rows: Sequence[int], ahead: RowsAhead, notices: NoticeCounts) -> tuple[list[MeasuredRow], bool]:
+        """Return the rows' layouts and ids, and whether any has video."""
         parsed: dict[int, ParsedRow] = {}
         measured: list[MeasuredRow] = []
-        content_sum = 0
         for row in map(int, rows):
             content = result_or_error(partial(ahead.read, self.source), row)
-            content_sum += row_hash(row, content)
-            if isinstance(content, BadSampleError):
-                measured.append(MeasuredRow(row, content))
-            elif content is not None:
+            if content is None or isinstance(content, BadSampleError):
+                measured.append(MeasuredRow(row, () if content is None else content))
+            else:
                 parsed[row] = content
-        for row, layouts in zip(parsed, self.layouts(list(parsed.values())), strict=True):
-            measured.append(MeasuredRow(row, layouts, self._marks(layouts)))
-        for row, samples, _ in measured:
-            if found := notices_of(parsed.get(row), samples):
+        identifier = RowIdentifier(self.source.spec)
+        for (row, content), layouts in zip(parsed.items(), self.layouts(list(parsed.values())), strict=True):
+            identity = RowIdentity()
+            if not isinstance(layouts, MediaError):
+                try:
+                    identity = self.identify(row, content, identifier)
+                except BadSampleError as error:
+                    layouts = layouts if isinstance(layouts, BadSampleError) else error
+            measured.append(MeasuredRow(row, layouts, self._prefix_hashes(layouts), identity))
+            if found := notices_of(content, layouts):
                 notices.add(row, found)
         conversations = [content for content in parsed.values() if isinstance(content, Conversation)]
         conversations += [chosen.rejected for chosen in conversations if chosen.rejected]
         has_video = any(item.kind == "video" for content in conversations for item in content.media)
-        return measured, has_video, content_sum % 2**64
+        return measured, has_video
 
-    def _marks(self, layouts: list[Layout] | BadSampleError) -> Sequence[Marks]:
+    def _prefix_hashes(self, layouts: list[Layout] | BadSampleError) -> Sequence[SampleHashes]:
         if isinstance(layouts, BadSampleError) or not self.options.with_content:
             return ()
-        mark = mark_pair if self.has_pairs else mark_row
-        return mark([(layout, layout.content) for layout in layouts if layout.content], self._is_turn_token)
+        hash_all = hash_pair if self.has_pairs else hash_row
+        return hash_all([(layout, layout.content) for layout in layouts if layout.content], self._is_turn_token)
 
     @cached_property
     def _is_turn_token(self) -> NDArray[np.bool_]:

@@ -12,30 +12,33 @@ from xxhash import xxh3_128
 
 from mm_datamodule.errors import BadSampleError, MediaError
 from mm_datamodule.index.causes import Causes
-from mm_datamodule.index.marks import Marks
+from mm_datamodule.index.prefix_hashes import SampleHashes
+from mm_datamodule.index.row_ids import Ids, RowIdentity
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.conversation import MEDIA_KINDS
 from mm_datamodule.types.layout import Layout
 from mm_datamodule.types.notices import NoticeCounts
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 MOST = 2**31 - 1  # rows, and samples, of one dataset
 
 Numbers = NDArray[np.int32]
 Arrays = dict[str, NDArray[Any]]
-_BY_SAMPLE = ("label_spans", "media_spans", "marks")
-_FIELDS = ("samples", *_BY_SAMPLE, "alike", "unreadable")
+_BY_SAMPLE = ("label_spans", "media_spans", "prefix_hashes")
+_BY_ROW = ("identities", "media_ids")
+_FIELDS = ("samples", *_BY_SAMPLE, "alike", "unreadable", *_BY_ROW)
 
 
 class MeasuredRow(NamedTuple):
     number: int
     samples: Sequence[Layout] | BadSampleError
-    marks: Sequence[Marks] = ()  # one for each sample, if prefixes are to be shared or the row is a pair
+    hashes: Sequence[SampleHashes] = ()  # one for each sample, if prefixes are to be shared or the row is a pair
+    identity: RowIdentity = RowIdentity()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RowIndex:
-    """The measured rows of a source, or some of them. A row that a filter left out is in none of the arrays.
+    """The measured rows of a source, or some of them. A row that a filter left out is only in `identities`.
 
     A row has one sample or several, which lie side by side in `samples`. Other arrays name a sample by its place there.
     Every array is in the order of the rows.
@@ -44,38 +47,45 @@ class RowIndex:
     samples: Numbers  # [samples, 3]: row, tokens, the most tokens that it may take from another sample
     label_spans: Numbers  # [spans, 3]: sample, start, end
     media_spans: Numbers  # [spans, 4]: sample, start, end, place of the kind in MEDIA_KINDS
-    marks: Numbers  # [marks, 5]: sample, a prefix's tokens, its media tokens, the two halves of its digest
+    prefix_hashes: Numbers  # [hashes, 5]: sample, a prefix's tokens, its media tokens, the two halves of its digest
     alike: Numbers  # [pairs]: for preference data, how many tokens the two sides of each pair begin with alike
     unreadable: Numbers  # the bad rows whose media file may be mended while the row stays the same
+    identities: Ids  # [rows, 4]: the row, and the first three fields of its `RowIdentity`
+    media_ids: Ids  # [items, 2]: row, the fingerprint of one of its distinct media items
     causes: Causes  # why each bad row is bad
     has_video: bool  # whether the numbers depend on the video budget
     notices: NoticeCounts = field(default_factory=NoticeCounts)
-    content_sum: int = 0  # of the rows' hashes (content.py), modulo 2**64
 
     @classmethod
     def from_rows(cls, measured: Iterable[MeasuredRow], has_video: bool) -> Self:
         samples: list[tuple[int, ...]] = []
         labels: list[tuple[int, ...]] = []
         media: list[tuple[int, ...]] = []
-        marked: list[tuple[int, Marks]] = []
+        hashed: list[tuple[int, SampleHashes]] = []
+        identities: list[tuple[int, ...]] = []
+        media_ids: list[tuple[int, int]] = []
         errors = {}
-        for row, layouts, marks in sorted(measured, key=lambda one: one.number):
+        for row, layouts, hashes, identity in sorted(measured, key=lambda one: one.number):
+            identities.append((row, *identity[:3]))
+            media_ids += [(row, item) for item in sorted(identity.media)]
             if isinstance(layouts, BadSampleError):
                 errors[row] = layouts
                 continue
-            marked += enumerate(marks, len(samples))
+            hashed += enumerate(hashes, len(samples))
             for part, layout in enumerate(layouts):
                 sample = len(samples)
-                samples.append((row, layout.length, marks[part].limit if marks else 0))
+                samples.append((row, layout.length, hashes[part].limit if hashes else 0))
                 labels += [(sample, start, end) for start, end in layout.label_spans]
                 media += [(sample, start, end, MEDIA_KINDS.index(kind)) for start, end, kind in layout.media_spans]
         return cls(
             samples=np.array(samples, np.int32).reshape(-1, 3),
             label_spans=np.array(labels, np.int32).reshape(-1, 3),
             media_spans=np.array(media, np.int32).reshape(-1, 4),
-            marks=_table_of_marks(marked),
-            alike=np.array([marks.alike for _, marks in marked if marks.alike is not None], np.int32),
+            prefix_hashes=_table_of_hashes(hashed),
+            alike=np.array([hashes.alike for _, hashes in hashed if hashes.alike is not None], np.int32),
             unreadable=np.array([row for row, error in errors.items() if isinstance(error, MediaError)], np.int32),
+            identities=np.array(identities, np.int64).reshape(-1, 4),
+            media_ids=np.array(media_ids, np.int64).reshape(-1, 2),
             causes=Causes.of({row: str(error) for row, error in errors.items()}),
             has_video=has_video,
         )
@@ -89,7 +99,6 @@ class RowIndex:
             **fields_of(_in_row_order(arrays)),
             has_video=any(part.has_video for part in parts),
             notices=NoticeCounts.join(part.notices for part in parts),
-            content_sum=sum(part.content_sum for part in parts) % 2**64,
         )
 
     @property
@@ -97,26 +106,22 @@ class RowIndex:
         arrays = {name: getattr(self, name) for name in _FIELDS}
         return dict(arrays, bad_rows=self.causes.rows, cause_ends=self.causes.ends, cause_text=self.causes.text)
 
+    @property
+    def ids(self) -> Ids:
+        return self.identities[:, 1]
+
     @cached_property
-    def digest(self) -> str:
-        """Of all the numbers, and of which rows are bad."""
-        numbers = NumbersDigest()
-        numbers.add(self.arrays)
-        return numbers.result()
+    def digests(self) -> "IndexDigests":
+        hasher = IndexHasher()
+        hasher.add(self.arrays)
+        return hasher.result()
 
     @property
-    def content_digest(self) -> str:
-        """Of what the rows say, and of their order. No model, setting, folder or media file changes it."""
-        return f"{self.content_sum:016x}"
-
-    @cached_property
-    def most_parts(self) -> int:
-        """The most samples that one row has, and at least 1."""
-        firsts = np.flatnonzero(np.diff(self.samples[:, 0], prepend=-1))
-        return int(np.diff(firsts, append=len(self.samples)).max(initial=1))
+    def digest(self) -> str:
+        return self.digests.everything
 
     def block(self, start: int, stop: int, *, renumber: bool = True) -> "RowIndex":
-        """Return a copy of the rows from `start` to `stop`, without notices or content. They count from 0 in it."""
+        """Return a copy of the rows from `start` to `stop`, without notices. They count from 0 in it."""
         start, stop, arrays = int(start), int(stop), self.arrays
 
         def between(name: str, low: int, high: int) -> tuple[int, int]:
@@ -134,7 +139,7 @@ class RowIndex:
             "samples": (first, last),
             **{name: between(name, first, last) for name in _BY_SAMPLE},
             "alike": (first // 2, last // 2),
-            "unreadable": between("unreadable", start, stop),
+            **{name: between(name, start, stop) for name in ("unreadable", *_BY_ROW)},
             "bad_rows": (first_bad, last_bad),
             "cause_ends": (first_bad, last_bad),
             "cause_text": (text_start, text_end),
@@ -146,30 +151,46 @@ class RowIndex:
             own[name][:, 0] -= first
         own["cause_ends"] -= text_start
         if renumber:
-            for rows in (own["samples"][:, 0], own["unreadable"], own["bad_rows"]):
+            for rows in (
+                own["samples"][:, 0],
+                own["unreadable"],
+                own["bad_rows"],
+                *(own[name][:, 0] for name in _BY_ROW),
+            ):
                 rows -= start
         return RowIndex(**fields_of(own), has_video=self.has_video)
 
     def without_unreadable(self) -> "RowIndex":
         kept = np.setdiff1d(self.causes.rows, self.unreadable).tolist()
-        return replace(self, unreadable=self.unreadable[:0], causes=Causes.of({row: self.causes[row] for row in kept}))
+        identities = self.identities[~np.isin(self.identities[:, 0], self.unreadable)]
+        causes = Causes.of({row: self.causes[row] for row in kept})
+        return replace(self, unreadable=self.unreadable[:0], identities=identities, causes=causes)
 
     def _check(self, name: str, start: int, stop: int) -> None:
         """Raise if these entries of an array are damaged, which only those in a file can be."""
 
 
-class NumbersDigest:
-    """The digest of an index whose arrays come piece by piece. It does not depend on where they are cut."""
+class IndexDigests(NamedTuple):
+    everything: str
+    ids: str  # of the rows' ids in their order, which no model or setting changes
+    tokens: str  # of each sample's length, labels and media
+
+
+class IndexHasher:
+    """Takes an index's arrays piece by piece. The digests do not depend on where they are cut."""
 
     def __init__(self) -> None:
-        self._hashers = {name: xxh3_128() for name in ("samples", *_BY_SAMPLE, "alike", "bad_rows")}
+        self._hashers = {name: xxh3_128() for name in ("ids", "lengths", *_FIELDS, "bad_rows")}
 
     def add(self, arrays: Arrays) -> None:
+        arrays = arrays | {"ids": arrays["identities"][:, 1], "lengths": arrays["samples"][:, :2]}
         for name, hasher in self._hashers.items():
             hasher.update(np.ascontiguousarray(arrays[name]).reshape(-1).data)
 
-    def result(self) -> str:
-        return digest(*(hasher.hexdigest() for hasher in self._hashers.values()))
+    def result(self) -> IndexDigests:
+        each = {name: hasher.hexdigest() for name, hasher in self._hashers.items()}
+        tokens = digest(each["lengths"], each["label_spans"], each["media_spans"])
+        return IndexDigests(digest(*each.values()), each["ids"], tokens)
 
 
 def end_to_end(parts: Iterable[RowIndex]) -> Iterator[Arrays]:
@@ -203,6 +224,9 @@ def _in_row_order(arrays: Arrays) -> Arrays:
         for name in _BY_SAMPLE:
             arrays[name][:, 0] = places[arrays[name][:, 0]]
             arrays[name] = arrays[name][np.argsort(arrays[name][:, 0], kind="stable")]
+    for name in _BY_ROW:
+        if (arrays[name][1:, 0] < arrays[name][:-1, 0]).any():
+            arrays[name] = arrays[name][np.argsort(arrays[name][:, 0], kind="stable")]
     if (bad[1:] < bad[:-1]).any():
         texts = np.split(arrays["cause_text"], arrays["cause_ends"][:-1])
         order = np.argsort(bad)
@@ -213,12 +237,12 @@ def _in_row_order(arrays: Arrays) -> Arrays:
     return arrays
 
 
-def _table_of_marks(marked: Sequence[tuple[int, Marks]]) -> Numbers:
-    counts = [len(marks.depths) for _, marks in marked]
+def _table_of_hashes(hashed: Sequence[tuple[int, SampleHashes]]) -> Numbers:
+    counts = [len(hashes.depths) for _, hashes in hashed]
     table = np.empty((sum(counts), 5), np.int32)
     if len(table):
-        table[:, 0] = np.repeat([sample for sample, _ in marked], counts)
-        table[:, 1] = [depth for _, marks in marked for depth in marks.depths]
-        table[:, 2] = [depth for _, marks in marked for depth in marks.media_depths]
-        table[:, 3:] = np.concatenate([marks.digests for _, marks in marked]).view(np.int32).reshape(-1, 2)
+        table[:, 0] = np.repeat([sample for sample, _ in hashed], counts)
+        table[:, 1] = [depth for _, hashes in hashed for depth in hashes.depths]
+        table[:, 2] = [depth for _, hashes in hashed for depth in hashes.media_depths]
+        table[:, 3:] = np.concatenate([hashes.digests for _, hashes in hashed]).view(np.int32).reshape(-1, 2)
     return table

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Self
 
-from mm_datamodule.index.numbers import NumbersDigest, RowIndex, end_to_end, fields_of
+from mm_datamodule.index.numbers import IndexDigests, IndexHasher, RowIndex, end_to_end, fields_of
 from mm_datamodule.storage.array_file import ArrayFile, ArrayWriter
 from mm_datamodule.types.notices import Notice, NoticeCounts
 from mm_datamodule.types.text import printable
@@ -24,7 +24,6 @@ class StoredIndex(RowIndex):
             **fields_of(file.arrays),
             has_video=notes["has_video"],
             notices=NoticeCounts((Notice(*notice), rows, first) for notice, rows, first in notes["notices"]),
-            content_sum=notes["content_sum"],
             file=file,
         )
 
@@ -32,12 +31,8 @@ class StoredIndex(RowIndex):
         return StoredIndex.open, (self.file,)
 
     @property
-    def digest(self) -> str:
-        return str(self.file.notes["digest"])
-
-    @property
-    def most_parts(self) -> int:
-        return int(self.file.notes["most_parts"])
+    def digests(self) -> IndexDigests:
+        return IndexDigests(*self.file.notes["digests"])
 
     def _check(self, name: str, start: int, stop: int) -> None:
         self.file.checked(name, start, stop)
@@ -58,14 +53,13 @@ class Outline:
         """Write the same parts, with only one of them in memory at a time."""
         empty = RowIndex.from_rows([], has_video=False).arrays
         shapes = {name: (array.dtype, (self._counts[name], *array.shape[1:])) for name, array in empty.items()}
-        writer, numbers = ArrayWriter(file, shapes), NumbersDigest()
-        notices, content_sum, most_parts = NoticeCounts(), 0, 1
+        writer, numbers = ArrayWriter(file, shapes), IndexHasher()
+        notices = NoticeCounts()
 
         def noted() -> Iterator[RowIndex]:
-            nonlocal notices, content_sum, most_parts
+            nonlocal notices
             for part in parts:
                 notices = NoticeCounts.join([notices, part.notices])
-                content_sum, most_parts = (content_sum + part.content_sum) % 2**64, max(most_parts, part.most_parts)
                 yield part
 
         for arrays in end_to_end(noted()):
@@ -77,8 +71,6 @@ class Outline:
                 "has_video": self.has_video,
                 # A notice may quote a row's lone surrogate, which JSON cannot hold.
                 "notices": [(list(map(printable, notice)), rows, first) for notice, rows, first in notices],
-                "content_sum": content_sum,
-                "digest": numbers.result(),
-                "most_parts": most_parts,
+                "digests": list(numbers.result()),
             }
         )

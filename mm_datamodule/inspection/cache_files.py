@@ -13,7 +13,7 @@ _FILES = re.compile(
     r"(index/[0-9a-f]{24}/(lock|(index|chunk-\d+)(\.[0-9a-f]{24})?(\.[0-9a-f]{16})?\.npz(\.seal)?)"
     r"|index/[0-9a-f]{24}/(unfinished/)?[\w.-]+\.arrays(\.seal|\.lock)?"
     r"|sources-\d+/(digests/[0-9a-f]{32}(\.[0-9a-f]{16}|\.seal)?|(unfinished/)?[0-9a-f]{32}[.-][\w.-]+)"
-    r"|reference/[0-9a-f]{24}(\.[0-9a-f]{16})?\.pt(\.seal)?"
+    r"|reference/[0-9a-f]{24}(\.[0-9a-f]{16})?\.(pt|arrays)(\.seal)?"
     r"|.*/unfinished/[0-9a-f]{32}\.partial"
     r"|reports/(train|val|test|predict)-[0-9a-f]{12}(\.indexed)?\.jsonl)" + _UNFINISHED
 )

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mm_datamodule.index.bad_rows import BadRow
-from mm_datamodule.index.fitting import Fate
+from mm_datamodule.index.fitting import RowStatus
 from mm_datamodule.index.noticed import Noticed, noticed_in, quiet_line, warning_lines
 from mm_datamodule.index.selection import Selection
 from mm_datamodule.inspection.display import abbreviated, one_line, row_location
+from mm_datamodule.inspection.overlap import count_duplicates
 from mm_datamodule.inspection.totals import Totals
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.types.text import counted
@@ -39,6 +40,9 @@ class DatasetFigures:
     cut: int | None = None  # of those, cut to max_length and used
     filtered: int | None = None  # left out by the dataset's filters
     dropped: int | None = None  # left out by overlong="drop"
+    excluded: int | None = None  # left out by `exclude`
+    in_evaluation: int | None = None  # left out, since the validation or test data has them too
+    duplicates: int | None = None  # that equal an earlier row. They are trained like any other
     bad: int | None = None  # unusable
     causes: tuple[Cause, ...] = ()  # the commonest among the bad rows
     notices: tuple[Noticed, ...] = ()  # warnings and unread names, over all of the dataset's rows
@@ -64,14 +68,17 @@ class DatasetFigures:
         return self.first_step > 0 and not self.samples
 
     def lost_rows(self) -> str:
-        """Return a line that counts the rows that are cut or left out. It is empty if there are none."""
-        fates = {
+        """Return a line that counts the rows that are cut, left out or duplicates. It is empty if there are none."""
+        statuses = {
             "cut to max_length": self.cut,
             "filtered out": self.filtered,
             "dropped as overlong": self.dropped,
+            "excluded": self.excluded,
+            "left out as validation or test rows": self.in_evaluation,
             "bad": self.bad,
+            "equal to an earlier one": self.duplicates,
         }
-        listed = ", ".join(f"{counted(count, 'row')} {fate}" for fate, count in fates.items() if count)
+        listed = ", ".join(f"{counted(count, 'row')} {status}" for status, count in statuses.items() if count)
         return listed and f"{one_line(self.name)}: {listed}"
 
     def bad_row_lines(self) -> list[str]:
@@ -97,28 +104,31 @@ def count_rows(selection: Selection) -> tuple[DatasetFigures, ...]:
 
 
 def measure_datasets(split: PlannedSplit, totals: Totals) -> tuple[DatasetFigures, ...]:
-    table, shares = split.table, totals.shares(split.settings.weight_by)
+    index, shares = split.index, totals.shares(split.settings.weight_by)
     first_steps = {
         part.dataset: step for step, own in reversed(split.selection.mixtures) for share in own for part in share.parts
     }
     figures = []
-    for number, (dataset, census) in enumerate(zip(table.datasets, table.censuses, strict=True)):
-        (samples, tokens, label_tokens, media_tokens), fates = totals.amounts[:, number], census.fates
+    for number, (dataset, statistics) in enumerate(zip(index.datasets, index.statistics, strict=True)):
+        (samples, tokens, label_tokens, media_tokens), statuses = totals.amounts[:, number], statistics.statuses
         figures.append(
             DatasetFigures(
                 name=dataset.name,
-                rows=sum(fates.values()),
-                cut=fates[Fate.CUT],
-                filtered=fates[Fate.FILTERED],
-                dropped=fates[Fate.DROPPED],
-                bad=len(census.bad_rows),
-                causes=_commonest_causes(census.bad_rows),
-                notices=noticed_in(dataset, census.notices),
+                rows=sum(statuses.values()),
+                cut=statuses[RowStatus.CUT],
+                filtered=statuses[RowStatus.FILTERED],
+                dropped=statuses[RowStatus.DROPPED],
+                excluded=statuses[RowStatus.EXCLUDED],
+                in_evaluation=statuses[RowStatus.IN_EVALUATION],
+                duplicates=count_duplicates(split, number),
+                bad=len(statistics.bad_rows),
+                causes=_commonest_causes(statistics.bad_rows),
+                notices=noticed_in(dataset, statistics.notices),
                 samples=samples,
                 tokens=tokens,
                 label_tokens=label_tokens,
                 media_tokens=media_tokens,
-                repeats=samples / max(census.totals["samples"], 1),
+                repeats=samples / max(statistics.totals["samples"], 1),
                 share=shares[number],
                 first_step=first_steps[number],
             )

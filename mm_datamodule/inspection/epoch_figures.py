@@ -110,7 +110,7 @@ def measure_epoch(split: PlannedSplit, epoch: FirstEpoch, estimate_sharing: bool
         steps=split.trained_steps,
         planned_steps=split.steps,
         micro_batches_per_step=split.micro_batches_per_step,
-        samples=units * (2 if split.table.has_pairs else 1),
+        samples=units * (2 if split.index.has_pairs else 1),
         tokens=sum(epoch.totals["tokens"]),
         label_tokens=sum(epoch.totals["label_tokens"]),
         efficiency=(tokens - int(plan.samples["shared"].sum(dtype=np.int64))) / slots,
@@ -120,7 +120,7 @@ def measure_epoch(split: PlannedSplit, epoch: FirstEpoch, estimate_sharing: bool
         wider_windows=_wider_windows(split, plan, imbalance),
         heaviest=heaviest_of(plan, float(plan.costs.mean())),
         sharing=measure_sharing(split, epoch) if estimate_sharing or is_sharing(split) else None,
-        pairs=units if split.table.has_pairs else None,
+        pairs=units if split.index.has_pairs else None,
     )
 
 

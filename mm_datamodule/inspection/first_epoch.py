@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mm_datamodule.inspection.totals import Span, Totals, spans_until, totals_of
+from mm_datamodule.inspection.totals import PlanSpan, Totals, spans_until, totals_of
 from mm_datamodule.planning import Steps
 from mm_datamodule.run.planned_split import PlannedSplit
 
@@ -20,7 +20,7 @@ class FirstEpoch:
     def of(cls, split: PlannedSplit) -> "FirstEpoch":
         spans = list(spans_until(split, split.trained_steps))
         totals = sum((totals_of(split, span) for span in spans), Totals.zero(split))
-        steps = split.course.first_steps(0, _to_look_into(sum(totals["samples"])), split.trained_steps)
+        steps = split.plans.first_steps(0, _to_look_into(sum(totals["samples"])), split.trained_steps)
         return cls(steps, totals, len(steps) == split.trained_steps)
 
     @property
@@ -29,16 +29,16 @@ class FirstEpoch:
             return []
         note = f"The epoch is long, so only its first {len(self.steps):,} steps were looked into, for the efficiency, "
         note += "the balance, the heaviest micro-batch and the pictures."
-        if self.totals.estimated:
-            note += " Where it has only a part of a pass over a large dataset, the tokens are estimated from the mean."
+        if self.totals.is_estimated:
+            note += " Each dataset's counts are estimated from the mixture's rates."
         return [note]
 
 
-def beginning_of(split: PlannedSplit, span: Span, samples: int) -> Steps:
-    """Return a stage's steps in its first epoch, or as many of them as have about so many samples."""
-    epoch, start = span.stage.origin.epoch, span.stage.origin.step
-    stop = min(start + span.stop - span.start, split.course.trained_in(epoch))
-    return split.course.first_steps(epoch, samples, stop, start=start)
+def beginning_of(split: PlannedSplit, span: PlanSpan, samples: int) -> Steps:
+    """Return a span's steps in its first epoch, or as many of them as have about so many samples."""
+    epoch, start = span.plan.locate(span.start)
+    stop = min(start + span.stop - span.start, split.plans.trained_in(epoch))
+    return split.plans.first_steps(epoch, samples, stop, start=start)
 
 
 def _to_look_into(samples: int) -> int:

@@ -12,7 +12,7 @@ from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.inspection.display import row_location
 from mm_datamodule.inspection.first_epoch import beginning_of
-from mm_datamodule.inspection.totals import spans_until, stages_of
+from mm_datamodule.inspection.totals import end_of_first_whole_epoch, spans_until
 from mm_datamodule.loading.samples import SampleLoader, WantedSample
 from mm_datamodule.planning.settings import check_integer
 from mm_datamodule.planning.steps import Samples, keys_of
@@ -47,7 +47,7 @@ def choose_packs(train: OpenSplit, count: int) -> list[list[NamedSample]]:
 
 def _planned(train: PlannedSplit) -> Iterator[list[NamedSample]]:
     """Yield first the packs that bring a new kind of media, then a new dataset, and among those the most varied."""
-    spans = list(spans_until(train, train.course.total_before(stages_of(train)[-1].origin.epoch + 1)))
+    spans = list(spans_until(train, end_of_first_whole_epoch(train)))
     left: list[Samples] = []
     for span in spans:  # a later mixture may have other datasets and media
         plan = beginning_of(train, span, _CANDIDATE_SAMPLES // len(spans))
@@ -56,7 +56,7 @@ def _planned(train: PlannedSplit) -> Iterator[list[NamedSample]]:
     kinds = [int(np.bitwise_or.reduce(pack["media_kinds"])) for pack in left]
     datasets = [set(pack["dataset"].tolist()) for pack in left]
     seen_kinds, seen_datasets = 0, set[int]()
-    loader = SampleLoader(train.table.datasets, train.configured.length_rules("train").max_length)
+    loader = SampleLoader(train.datasets, train.configured.length_rules("train").max_length)
     while left:
         best = max(
             range(len(left)), key=lambda at: ((kinds[at] & ~seen_kinds).bit_count(), not datasets[at] <= seen_datasets)

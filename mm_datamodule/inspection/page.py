@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mm_datamodule.index.table import SampleTable
+from mm_datamodule.index.split_index import SplitIndex
 from mm_datamodule.inspection.display import one_line
 from mm_datamodule.planning import PlanSettings, Steps
 from mm_datamodule.planning.arrays import round_up
@@ -52,17 +52,17 @@ class DrawnSample(NamedTuple):
 class Pictures:
     """Works out the pictures that need the plan. It reads rows, so it waits until a page asks."""
 
-    def __init__(self, table: SampleTable, plan: Steps, settings: PlanSettings) -> None:
-        self._table, self._plan, self._settings = table, plan, settings
+    def __init__(self, index: SplitIndex, plan: Steps, settings: PlanSettings) -> None:
+        self._index, self._plan, self._settings = index, plan, settings
 
     def __deepcopy__(self, memo: object) -> "Pictures":
-        return self  # `asdict` copies every field of a report, and the table may be very large
+        return self  # `asdict` copies every field of a report, and the index may be very large
 
     def length_histogram(self) -> list[LengthBin]:
         """Count samples by length. The scale is logarithmic, since a few are usually far longer than the rest."""
         lengths, datasets = self._plan.samples["length"], self._plan.samples["dataset"]
         edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, _BINS + 1).round().astype(np.int64))
-        counts = np.zeros((len(edges) - 1, len(self._table.datasets)), np.int64)
+        counts = np.zeros((len(edges) - 1, len(self._index.datasets)), np.int64)
         np.add.at(counts, (np.searchsorted(edges, lengths, "right") - 1, datasets), 1)
         return [LengthBin(edges[n], edges[n + 1] - 1, sum(own), own) for n, own in enumerate(counts.tolist())]
 
@@ -81,7 +81,7 @@ class Pictures:
 
     def _drawn(self, key: SampleKey, start: int) -> DrawnSample:
         """Draw the tokens that the sample computes itself."""
-        dataset, length, budget = self._table.datasets[key.dataset], key.length - key.shared, self._settings.budget
+        dataset, length, budget = self._index.datasets[key.dataset], key.length - key.shared, self._settings.budget
         file, row = dataset.source.locate(key.row)
         measured = dataset.measure([key.row])
         spans = [(MEDIA_KINDS[kind], a, b) for part, a, b, kind in measured.media_spans.tolist() if part == key.part]

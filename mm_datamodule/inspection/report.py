@@ -21,6 +21,7 @@ from mm_datamodule.inspection.dataset_figures import (
 from mm_datamodule.inspection.display import Displayed, unwrapped
 from mm_datamodule.inspection.epoch_figures import EpochFigures, Finding, measure_epoch
 from mm_datamodule.inspection.first_epoch import FirstEpoch
+from mm_datamodule.inspection.overlap import shared_media_notes
 from mm_datamodule.inspection.page import Pictures, render_page
 from mm_datamodule.inspection.run_figures import RUN_COLUMNS, Flag, RunFigures, measure_run
 from mm_datamodule.inspection.sharing import is_quick_to_estimate, is_sharing
@@ -139,8 +140,10 @@ def inspect_data(
     else:
         estimate = is_quick_to_estimate(train) if estimate_sharing is None else estimate_sharing
         datasets, epoch = measure_datasets(train, first.totals), measure_epoch(train, first, estimate)
-        whole_run, pictures = measure_run(train, first, ends), Pictures(train.table, first.steps, train.plan_settings)
+        whole_run, pictures = measure_run(train, first, ends), Pictures(train.index, first.steps, train.plan_settings)
         notes = first.notes + [_NOT_ESTIMATED] * (estimate_sharing is None and not estimate and not is_sharing(train))
+    if "val" in settings.mixtures and isinstance(train, PlannedSplit) and isinstance(splits[1], PlannedSplit):
+        notes += shared_media_notes(train, splits[1])
     notes += [PADDED_INSTEAD] * (run.configured.batching != settings.batching)
     notes += [_PAIRS] * run.configured.has_pairs("train")
     return DataReport(
@@ -185,8 +188,11 @@ def _all_rows(split: OpenSplit) -> tuple[DatasetFigures, ...]:
 
 def _list_bad_rows(split: OpenSplit) -> Iterator[str]:
     """Write the bad rows to a file, and yield a note of it. A run's own list also has those that failed to load."""
-    if isinstance(split, PlannedSplit) and split.table.has_bad_rows:
-        listing, by_dataset = split.report.with_suffix(".indexed.jsonl"), [one.bad_rows for one in split.table.censuses]
+    if isinstance(split, PlannedSplit) and split.index.has_bad_rows:
+        listing, by_dataset = (
+            split.report.with_suffix(".indexed.jsonl"),
+            [one.bad_rows for one in split.index.statistics],
+        )
         try:
             write_report(listing, chain.from_iterable(islice(rows, MOST_BAD_ROWS) for rows in by_dataset))
         except OSError as error:

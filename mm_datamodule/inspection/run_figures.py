@@ -3,20 +3,19 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
-
-import numpy as np
 
 from mm_datamodule.inspection.display import abbreviated, one_line
 from mm_datamodule.inspection.epoch_figures import Finding, HeaviestMicroBatch, heaviest_of
 from mm_datamodule.inspection.first_epoch import FirstEpoch, beginning_of
-from mm_datamodule.inspection.totals import Span, Totals, spans_until, stages_of, totals_of
+from mm_datamodule.inspection.totals import AMOUNTS, PlanSpan, Totals, end_of_first_whole_epoch, spans_until, totals_of
 from mm_datamodule.planning.arrays import Floats
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.types.text import counted
 
 RUN_COLUMNS = ("Dataset", "Passes", "Samples", "Tokens", "Labels", "Share")
-_NOTABLE_SKEW = 0.05  # in a dataset's share of the samples
+_ESTIMATED = "The steps are exact. Each dataset's counts are estimated from the mixture's rates."
 _SAMPLES_WEIGHED = 1 << 19  # over all later stages, in search of the heaviest micro-batch
 
 Flag = Literal["max_steps", "max_epochs"]
@@ -94,33 +93,33 @@ def _between(noun: str, first: int, last: int) -> str:
 
 def measure_run(split: PlannedSplit, first: FirstEpoch, ends: dict[Flag, int]) -> RunFigures | None:
     """Return None if the run has neither an end nor a schedule, and so is only its first epoch again and again."""
-    course, share_by, names = split.course, split.settings.weight_by, [one.name for one in split.datasets]
+    plans, share_by, names = split.plans, split.settings.weight_by, [one.name for one in split.datasets]
     if not ends and not split.selection.schedule:
         return None
-    last_steps = {flag: course.total_before(count) if flag == "max_epochs" else count for flag, count in ends.items()}
+    last_steps = {flag: plans.total_before(count) if flag == "max_epochs" else count for flag, count in ends.items()}
     ended_by = min(last_steps, key=last_steps.__getitem__, default=None)
-    end = last_steps[ended_by] if ended_by else course.total_before(stages_of(split)[-1].origin.epoch + 1)
+    end = last_steps[ended_by] if ended_by else end_of_first_whole_epoch(split)
     by_span = {span: totals_of(split, span) for span in spans_until(split, end)}
     totals = sum(by_span.values(), Totals.zero(split))
     datasets = (
         DatasetInRun(
             name=name,
-            passes=samples / max(census.totals["samples"], 1),
+            passes=samples / max(statistics.totals["samples"], 1),
             samples=samples,
             tokens=tokens,
             label_tokens=label_tokens,
             share=share,
         )
-        for name, census, (samples, tokens, label_tokens, _), share in zip(
-            names, split.table.censuses, totals.amounts.T, totals.shares(share_by), strict=True
+        for name, statistics, (samples, tokens, label_tokens, _), share in zip(
+            names, split.index.statistics, totals.amounts.T, totals.shares(share_by), strict=True
         )
     )
     stages = (
         StageFigures(
             first_step=span.start,
             steps=span.stop - span.start,
-            first_epoch=span.stage.origin.epoch,
-            last_epoch=course.locate(span.stop - 1)[0],
+            first_epoch=plans.locate(span.start)[0],
+            last_epoch=plans.locate(span.stop - 1)[0],
             samples=dict(zip(names, own["samples"], strict=True)),
             shares=dict(zip(names, own.shares(share_by), strict=True)),
         )
@@ -128,18 +127,18 @@ def measure_run(split: PlannedSplit, first: FirstEpoch, ends: dict[Flag, int]) -
     )
     return RunFigures(
         steps=end,
-        epochs=course.locate(end - 1)[0] + 1 if end else 0,
+        epochs=plans.locate(end - 1)[0] + 1 if end else 0,
         ended_by=ended_by,
         datasets=tuple(datasets),
         stages=tuple(stages),
         heaviest=_heaviest_of_later(split, list(by_span)[1:], first.steps.costs),
-        estimated=tuple(sorted(totals.estimated)),
-        notes=(*_altered_epochs(split, end), *_skewed_shares(split, list(by_span)), *_estimates(totals)),
+        estimated=tuple(sorted(AMOUNTS)) if totals.is_estimated else (),
+        notes=(*_altered_epochs(split, end), *[_ESTIMATED] * totals.is_estimated),
         warnings=tuple(_unreached(split, end, ended_by)),
     )
 
 
-def _heaviest_of_later(split: PlannedSplit, spans: list[Span], first_costs: Floats) -> HeaviestMicroBatch | None:
+def _heaviest_of_later(split: PlannedSplit, spans: list[PlanSpan], first_costs: Floats) -> HeaviestMicroBatch | None:
     mean_cost = float(first_costs.mean())
     each = (
         heaviest_of(beginning_of(split, one, _SAMPLES_WEIGHED // len(spans)), mean_cost, one.start) for one in spans
@@ -149,17 +148,11 @@ def _heaviest_of_later(split: PlannedSplit, spans: list[Span], first_costs: Floa
 
 
 def _altered_epochs(split: PlannedSplit, end: int) -> Iterator[str]:
-    """The rest of an epoch is what the new mixture asks for, less what the epoch has had. That may be nothing."""
-    stages = stages_of(split)
-
-    def length(place: int, epoch: int) -> int:
-        steps = stages[place].planner.steps_in(epoch)
-        return split.launch.step_limit(split.batches_per_step, steps) or steps
-
-    for place, origin in enumerate(stage.origin for stage in stages):
+    for earlier, plan in pairwise(split.plans.all):
+        origin = plan.progress
         if not origin.step or origin.total_steps > end:
             continue
-        before, after = length(place - 1, origin.epoch), length(place, origin.epoch)
+        before, after = earlier.trained_in(origin.epoch), plan.trained_in(origin.epoch)
         change = f"The change at step {origin.total_steps:,}"
         if after == origin.step:
             yield (
@@ -170,26 +163,6 @@ def _altered_epochs(split: PlannedSplit, end: int) -> Iterator[str]:
             yield f"{change} ends epoch {origin.epoch} early, after {after:,} of its {before:,} steps."
         elif after > before:
             yield f"{change} lengthens epoch {origin.epoch} from {before:,} to {after:,} steps."
-
-
-def _skewed_shares(split: PlannedSplit, spans: list[Span]) -> Iterator[str]:
-    """Explain the shares of the rest of an epoch, where they are far from those that its mixture names."""
-    for stage in (span.stage for span in spans if span.stage.origin.step):
-        planner, epoch = stage.planner, stage.origin.epoch
-        rest = np.array(planner.rates.taken(planner.rates.epoch_size), float)
-        whole = rest + [supply.trained for supply in planner.supplies]
-        if np.abs(rest / rest.sum() - whole / whole.sum()).max() > _NOTABLE_SKEW:
-            yield (
-                f"From step {stage.origin.total_steps:,} to the end of epoch {epoch}, the shares are not those of the "
-                "new mixture, since what the epoch has already had of a dataset counts against its share."
-            )
-
-
-def _estimates(totals: Totals) -> Iterator[str]:
-    if "samples" in totals.estimated:
-        yield "limit_train_batches gives each epoch other rows, so the counts are scaled up from the first epochs."
-    elif totals.estimated:
-        yield "Steps, samples and passes are exact. The tokens of a part of a pass are estimated from the mean."
 
 
 def _unreached(split: PlannedSplit, end: int, ended_by: Flag | None) -> Iterator[str]:

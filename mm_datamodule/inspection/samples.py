@@ -14,7 +14,7 @@ from rich.text import Text
 
 from mm_datamodule.datamodule import MultimodalDataModule, imagined_run
 from mm_datamodule.errors import BadSampleError, DataError
-from mm_datamodule.index.fitting import Fate, fate_of, fit_rows
+from mm_datamodule.index.fitting import RowStatus, fit_rows, status_of
 from mm_datamodule.index.measure import OpenDataset, notices_of
 from mm_datamodule.inspection.boxes import as_html, images_with_boxes
 from mm_datamodule.inspection.display import Displayed, one_line, row_location, unwrapped
@@ -26,10 +26,10 @@ from mm_datamodule.run.settings import Split
 from mm_datamodule.types.conversation import ParsedRow
 from mm_datamodule.types.text import counted, printable
 
-_FATES = {
-    Fate.FILTERED: "The dataset's min_length or max_length leaves this row out.",
-    Fate.DROPPED: 'It is past max_length, so overlong="drop" leaves it out.',
-    Fate.UNLABELLED: "It counts as a bad row, since the cut to max_length leaves it no label, or breaks its prompt.",
+_STATUSES = {
+    RowStatus.FILTERED: "The dataset's min_length or max_length leaves this row out.",
+    RowStatus.DROPPED: 'It is past max_length, so overlong="drop" leaves it out.',
+    RowStatus.UNLABELLED: "It counts as a bad row, since the cut to max_length leaves no label or breaks its prompt.",
 }
 SIDES = ("chosen", "rejected")
 _ONE_LEFT_OUT = "This sample is left out for its length."
@@ -165,14 +165,14 @@ def show_part(
     sample = dataset.encoder.encode(parsed, dataset.options, rules.max_length)
     stretches = tuple(stretches_of(sample, dataset.encoder))
     shown_anyway = replace(rules, overlong="truncate") if rules.overlong == "raise" else rules
-    fate = fate_of(whole, shown_anyway, partial(dataset.describe, number))
+    status = status_of(whole, shown_anyway, partial(dataset.describe, number))
     if len(sample) < whole.length:
         notes += (f"Cut from {'about ' * (whole.length > longest_exact)}{whole.length:,} tokens.",)
     notes += tuple(one.text[0].upper() + one.text[1:] for one in notices_of(parsed, [whole]) if one.kind == "warning")
     if any(stretch.spelt for stretch in stretches):
         notes += (SPELT_NOTE,)
-    if fate in _FATES:
-        notes += (_FATES[fate] if count == 1 or dataset.has_pairs else _ONE_LEFT_OUT,)
+    if status in _STATUSES:
+        notes += (_STATUSES[status] if count == 1 or dataset.has_pairs else _ONE_LEFT_OUT,)
     if weights := sample.label_weights(dataset.source.spec.loss_weight):
         runs = ", then ".join(f"{weight:g} on {counted(labels, 'label')}" for labels, weight in weights)
         notes += (f"Loss weights: {runs}.",)

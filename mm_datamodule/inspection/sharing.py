@@ -31,7 +31,7 @@ class SharingFigures:
 
 def is_sharing(split: PlannedSplit) -> bool:
     """Packed pairs share their prompts, whatever `share_prefixes` says."""
-    return split.settings.share_prefixes or (split.table.has_pairs and split.configured.batching == "pack")
+    return split.settings.share_prefixes or (split.index.has_pairs and split.configured.batching == "pack")
 
 
 def is_quick_to_estimate(split: PlannedSplit) -> bool:
@@ -44,7 +44,7 @@ def measure_sharing(split: PlannedSplit, epoch: FirstEpoch) -> SharingFigures | 
         settings = replace(split.settings, share_prefixes=True, batching="pack")
         try:
             check_shareable(split.configured.encoder)
-            split = PlannedSplit(split.configured.with_settings(settings), split.name, split.launch, {})
+            split = PlannedSplit(split.configured.with_settings(settings), split.name, split.launch)
             epoch = FirstEpoch.of(split)
         except UserError:
             return None

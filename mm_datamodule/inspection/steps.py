@@ -113,28 +113,30 @@ def show_step(
     check_integer("The step", step, 0)
     run = imagined_run(data, Launch.imagined(world_size, accumulate_grad_batches, limit_train_batches))
     saved = None if checkpoint is None else SavedRun(checkpoint)
-    train = run.open("train", saved.left_out if saved else None)
+    run.splits["train"] = train = run.open("train")
     if not isinstance(train, PlannedSplit):
         raise ConfigError(
             'With batching="stream", packs are made during the run, so what a step holds cannot be worked out '
             'before or after it. Log data.batch_info(batch_idx) from the run, or use batching="pack".'
         )
-    train.table.refuse_overlong()
+    train.index.refuse_overlong()
     if saved:
-        on_the_run = saved.go_on_with(run, train, step)
+        on_the_run = saved.go_on_with(run, step)
+        train = run.splits["train"]
+        assert isinstance(train, PlannedSplit)
     else:
         on_the_run = [_NEVER_CHANGED] * (train.settings.on_changed_data != "raise")
-    table, per_step = train.table, train.micro_batches_per_step
+    per_step = train.micro_batches_per_step
     if pack is not None and pack not in range(per_step):
         raise ConfigError(f"There is no pack {pack!r}: a step has {per_step}, numbered from 0.")
-    epoch, within = train.course.locate(step)
-    [one_step] = train.course.steps(epoch, within, within + 1)
+    epoch, within = train.plans.locate(step)
+    [one_step] = train.plans.steps(epoch, within, within + 1)
     ranks = {number: rank for rank in range(world_size) for number in one_step.deal(rank, world_size).tolist()}
     failed = _failed_in_runs(train.load_failures)
     rows, samples = [], []
     for number in range(per_step) if pack is None else [pack]:
         for key in keys_of(one_step.samples_of(number)):
-            dataset = table.datasets[key.dataset]
+            dataset = train.datasets[key.dataset]
             file, row = dataset.source.locate(key.row)
             skipped = failed.get((dataset.name, file, row))
             if pack is not None:

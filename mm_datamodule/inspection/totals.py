@@ -1,29 +1,26 @@
-"""Counts what each dataset gives to the first steps of a run, from the planner's positions and not step by step."""
+"""Counts what each dataset gives to some steps of a run: step by step, or from the mixture's rates if they are many."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.index.table import SurveyedPart
-from mm_datamodule.planning import Supply
-from mm_datamodule.planning.lanes import Progress
-from mm_datamodule.planning.lines import Units
-from mm_datamodule.planning.tree_stock import TreeStock
+from mm_datamodule.index.split_index import MixtureComponent
+from mm_datamodule.planning.groups import Samples
+from mm_datamodule.run.plan import Plan
 from mm_datamodule.run.planned_split import PlannedSplit
-from mm_datamodule.run.stages import Stage, StagedCourse
 
-AMOUNTS = ("samples", "tokens", "label_tokens", "media_tokens")  # as a census names them. A pair is one sample
-_MOST_READ = 1 << 21  # samples that are looked up one by one. Past that, a part of a pass is taken to be like the whole
-_MOST_LIMITED_EPOCHS = 32  # `limit_train_batches` gives each epoch other rows, so each must be counted by itself
+AMOUNTS = ("samples", "tokens", "label_tokens", "media_tokens")  # as statistics name them. A pair is one sample
+_MOST_READ, _MOST_EPOCHS_READ = 1 << 21, 64  # samples and epochs that are gone through step by step
 
 
-class Span(NamedTuple):
-    """The steps that one stage trains, as the logger counts them."""
+class PlanSpan(NamedTuple):
+    """Some steps of one plan, as the logger counts them."""
 
-    stage: Stage
+    plan: Plan
     start: int
     stop: int
 
@@ -31,14 +28,14 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Totals:
     amounts: NDArray[Any]  # [AMOUNTS, datasets] of Python's integers, since tokens may pass 64 bits
-    estimated: frozenset[str] = frozenset()  # those of the AMOUNTS that are not exact
+    is_estimated: bool = False
 
     @classmethod
     def zero(cls, split: PlannedSplit) -> "Totals":
         return cls(np.zeros((len(AMOUNTS), len(split.datasets)), object))
 
     def __add__(self, other: "Totals") -> "Totals":
-        return Totals(self.amounts + other.amounts, self.estimated | other.estimated)
+        return Totals(self.amounts + other.amounts, self.is_estimated or other.is_estimated)
 
     def __getitem__(self, amount: str) -> list[int]:
         return list(self.amounts[AMOUNTS.index(amount)])
@@ -48,84 +45,60 @@ class Totals:
         return [own / whole for own in self[amount]]
 
 
-def stages_of(split: PlannedSplit) -> list[Stage]:
-    assert isinstance(split.course, StagedCourse)  # only a checkpoint brings another kind
-    return split.course.stages
+def spans_until(split: PlannedSplit, end: int) -> Iterator[PlanSpan]:
+    """Yield the plans that have some of the run's first `end` steps. The rest of an epoch is a span of its own."""
+    plans = split.plans.all
+    for plan, stop in zip(plans, [*(min(later.progress.total_steps, end) for later in plans[1:]), end], strict=True):
+        start = plan.progress.total_steps
+        middle = min(plan.total_before(plan.progress.epoch + 1), stop) if plan.progress.step else start
+        yield from (PlanSpan(plan, *edges) for edges in ((start, middle), (middle, stop)) if edges[0] < edges[1])
 
 
-def spans_until(split: PlannedSplit, end: int) -> Iterator[Span]:
-    """Yield the stages that have some of the run's first `end` steps."""
-    stages = stages_of(split)
-    for stage, stop in zip(stages, [*(min(later.origin.total_steps, end) for later in stages[1:]), end], strict=True):
-        if stage.origin.total_steps < stop:
-            yield Span(stage, stage.origin.total_steps, stop)
+def end_of_first_whole_epoch(split: PlannedSplit) -> int:
+    """Return the run's steps until its last mixture has had a whole epoch."""
+    plan = split.plans.all[-1]
+    return plan.total_before(plan.progress.epoch + 1 + (plan.progress.step > 0))
 
 
-def totals_of(split: PlannedSplit, span: Span) -> Totals:
-    course, limit = split.course, split.launch.limit_train_batches
-    last, last_step = course.locate(span.stop - 1)
-    if isinstance(limit, float) and limit == 1:
-        return _trained(split, span.stage, last, last_step + 1, _MOST_READ, in_this_epoch=False)
-    epochs = range(span.stage.origin.epoch, last + 1)[:_MOST_LIMITED_EPOCHS]
-    totals = Totals.zero(split)
-    for epoch in epochs:
-        step = last_step + 1 if epoch == last else course.trained_in(epoch)
-        totals += _trained(split, span.stage, epoch, step, _MOST_READ // len(epochs), in_this_epoch=True)
-    if last in epochs:
-        return totals
-    steps_counted = course.total_before(epochs.stop) - span.start
-    return Totals(totals.amounts * (span.stop - span.start) // steps_counted, frozenset(AMOUNTS))
+def totals_of(split: PlannedSplit, span: PlanSpan) -> Totals:
+    plan, totals = span.plan, Totals.zero(split)
+    (first, start), (last, last_step) = plan.locate(span.start), plan.locate(span.stop - 1)
+    epoch_steps = plan.steps_in(last + 1)
+    if plan.takes_whole_passes and not start and plan.trained_in(first) == epoch_steps:
+        whole_epochs = (span.stop - span.start) // epoch_steps
+        totals, first = _at_the_rates(split, plan, Fraction(whole_epochs)), first + whole_epochs
+    epochs_left = Fraction(span.stop - max(plan.total_before(first), span.start), epoch_steps)
+    if epochs_left * plan.rates.epoch_size > _MOST_READ or last - first >= _MOST_EPOCHS_READ:
+        return totals + Totals(_at_the_rates(split, plan, epochs_left).amounts, is_estimated=True)
+    for epoch in range(first, last + 1):
+        stop = last_step + 1 if epoch == last else plan.trained_in(epoch)
+        for steps in plan.steps(epoch, start if epoch == first else 0, stop):
+            totals += _added_up(steps.samples, len(split.datasets))
+    return totals
 
 
 def totals_of_all_rows(split: PlannedSplit) -> Totals:
     """Count the first mixture's usable rows with their repeats, which needs no plan."""
     totals = Totals.zero(split)
-    for share in split.selection.shares:
-        for part in split.table.parts_of(share):
-            totals.amounts[:, part.dataset] += _of_one_pass(part) * part.repeats
+    for component in split.index.components(split.selection.shares, {}):
+        totals.amounts[:, component.dataset] += _of_one_pass(component) * component.repeats
     return totals
 
 
-def _trained(
-    split: PlannedSplit, stage: Stage, epoch: int, step: int, most_read: int, *, in_this_epoch: bool
-) -> Totals:
-    """Count what a stage has trained before a step: since it began, or only `in_this_epoch`."""
-    planner, amounts, estimated = stage.planner, Totals.zero(split).amounts, frozenset[str]()
-    lanes = planner.progress(epoch, step)
-    if isinstance(planner.stock, TreeStock):
-        for supply, times in zip(planner.supplies, planner.stock.times_trained(lanes), strict=True):
-            amounts[:, supply.dataset] += _added_up(supply.whole.items, times[int(in_this_epoch)])
-        return Totals(amounts)
-    starts = [lane.epoch_start if in_this_epoch else 0 for lane in lanes]
-    reads = list(map(_samples_to_read, lanes, starts))
-    for part, supply, lane, start, own_reads in zip(stage.parts, planner.supplies, lanes, starts, reads, strict=True):
-        if own_reads and (sum(reads) <= most_read or own_reads <= most_read // len(reads)):
-            amounts[:, part.dataset] += _read(supply, lane, start)
-        else:
-            count = lane.stop - start - len(lane.pending)
-            amounts[:, part.dataset] += _of_one_pass(part) * count // len(supply.whole)
-            estimated |= frozenset(AMOUNTS[1:] if own_reads else ())
-    return Totals(amounts, estimated)
+def _at_the_rates(split: PlannedSplit, plan: Plan, epochs: Fraction) -> Totals:
+    totals = Totals.zero(split)
+    for component, count in zip(plan.components, plan.rates.per_epoch(), strict=True):
+        passes = epochs * count / component.filtered.groups.sample_count
+        totals.amounts[:, component.dataset] += [round(amount * passes) for amount in _of_one_pass(component)]
+    return totals
 
 
-def _samples_to_read(lane: Progress, start: int) -> int:
-    """Return about how many samples `_read` looks up, or 0 for whole passes, whose totals the census has."""
-    sizes, whole_from = lane.route.sizes, lane.route.starts[-1]
-    ends_of_passes = all(at >= whole_from and (at - whole_from) % sizes[-1] == 0 for at in (start, lane.stop))
-    return 0 if ends_of_passes and not len(lane.pending) else min(lane.stop - start, sum(sizes) + 3 * sizes[-1])
+def _added_up(samples: Samples, datasets: int) -> Totals:
+    columns = ~samples["attached"], samples["length"], samples["label_tokens"], samples["media_tokens"]
+    return Totals(
+        np.array([np.bincount(samples["dataset"], own, datasets) for own in columns], np.int64).astype(object)
+    )
 
 
-def _read(supply: Supply, lane: Progress, start: int) -> NDArray[Any]:
-    amounts = np.zeros(len(AMOUNTS), object)
-    for line, places, times, _ in lane.visits(start):
-        amounts += _added_up(supply.lines[line].items[np.sort(places)], np.ones(len(places), np.int64)) * int(times)
-    return amounts
-
-
-def _added_up(units: Units, times: NDArray[np.integer[Any]]) -> NDArray[Any]:
-    columns = (units[name].sum(1, dtype=np.int64) for name in ("length", "label_tokens", "media_tokens"))
-    return np.array([int(times.sum()), *(int(times @ column) for column in columns)], object)
-
-
-def _of_one_pass(part: SurveyedPart) -> NDArray[Any]:
-    return np.array([part.survey.census.totals[name] for name in AMOUNTS], object)
+def _of_one_pass(component: MixtureComponent) -> NDArray[Any]:
+    return np.array([component.filtered.statistics.totals[name] for name in AMOUNTS], object)

@@ -44,7 +44,7 @@ class Assembler:
         # shape of sample, they are the data's own shortest rows.
         self._spare_rows: dict[MediaKind | None, SampleKey | None] = {}
         if isinstance(split, PlannedSplit) and (self.encoder.processor is None or split.settings.collator is not None):
-            self._spare_rows = {kind: split.table.shortest(kind) for kind in (*split.media_kinds, None)}
+            self._spare_rows = {kind: split.index.shortest(kind) for kind in (*split.media_kinds, None)}
 
     def assemble(
         self,

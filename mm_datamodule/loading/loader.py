@@ -16,11 +16,14 @@ from mm_datamodule.loading.batch_log import BatchLog
 from mm_datamodule.loading.micro_batch import MicroBatch
 from mm_datamodule.loading.planned_steps import PlannedSteps
 from mm_datamodule.loading.streamed_steps import StreamedSteps
+from mm_datamodule.migrations.data_state import migrate_state
+from mm_datamodule.planning import PLANNER_VERSION
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.run import Run
 from mm_datamodule.run.settings import Split
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.run.state import STATE_KEY, make_state, restore
+from mm_datamodule.run.streamed_split import StreamedSplit
 
 Batch: TypeAlias = dict[str, Any] | list[dict[str, Any]]
 
@@ -41,7 +44,8 @@ class Loader:
     """
 
     def __init__(self, run: Run, split: OpenSplit, source: StepSource, log: BatchLog) -> None:
-        self.split, self._run, self._source, self._log = split, run, source, log
+        self._split, self.run, self._source, self._log = split, run, source, log
+        self._follows_the_run = split is run.splits.get(split.name)
         self._position = run.position if split.name == "train" else None
         self._passing: list[int] | None = None  # holds the epoch of the pass that is under way
         self.accumulation = split.accumulation  # the micro-batches that this rank runs in a step
@@ -49,17 +53,23 @@ class Loader:
         self._evaluated = self._resumes_at = 0  # in evaluation: the batches of the current pass, and of a saved one
 
     @property
+    def split(self) -> OpenSplit:
+        """A resume gives the run new splits, while a training loop keeps the loaders that it has."""
+        if self._follows_the_run and (current := self.run.splits[self._split.name]) is not self._split:
+            self._source.close()
+            self._split = self._log.split = current
+            self._source = _source_of(current, self._log)
+        return self._split
+
+    @property
     def steps(self) -> int | None:
         """Those of the pass that is under way, or else of the next one, if that is known."""
         position, trainers_epoch = self._position, self.split.launch.trainers_epoch
         if position is None:
-            return self._steps_in(0)
+            return self.split.steps_in(0)
         if trainers_epoch:
-            return self._steps_in(max(position.epoch, trainers_epoch()))
-        return self._steps_in(position.next_epoch if self._passing is None else self._passing[0])
-
-    def _steps_in(self, epoch: int) -> int | None:
-        return self.split.course.steps_in(epoch) if isinstance(self.split, PlannedSplit) else None
+            return self.split.steps_in(max(position.epoch, trainers_epoch()))
+        return self.split.steps_in(position.next_epoch if self._passing is None else self._passing[0])
 
     def set_epoch(self, epoch: int) -> None:
         """Without a Trainer, make the next pass this epoch."""
@@ -88,7 +98,7 @@ class Loader:
                 self._passing = None
 
     def _pass(self, epoch: int, first_step: int, skipped: int) -> Iterator[Batch]:
-        split, last_step = self.split, self._steps_in(epoch)
+        split, last_step = self.split, self.split.steps_in(epoch)
         counted = None if split.launch.trainers_epoch else self._position  # under a Trainer, ResumeCallback counts
         micro_batches = self._source.micro_batches(epoch, first_step)
         for batch_idx in count(first_step * split.batches_per_step):
@@ -116,8 +126,8 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return where the loader stands, as plain values that are the same on every rank."""
         if self._position is None:
-            return {"batches": self._evaluated, "ranks": self.split.ranks.count, "planner": self.split.planner}
-        return {} if self.split.launch.trainers_epoch else make_state(self._run)  # a Trainer saves the DataModule's
+            return {"batches": self._evaluated, "ranks": self.split.ranks.count, "planner": PLANNER_VERSION}
+        return {} if self.split.launch.trainers_epoch else make_state(self.run)  # a Trainer saves the DataModule's
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from a saved state: in training, after its last completed step."""
@@ -126,18 +136,18 @@ class Loader:
         if (STATE_KEY in state) != (self._position is not None):
             raise ConfigError(f"This state was not saved by a {self.split.name} loader.")
         if self._position is not None:
-            restore(self._run, state, {})
+            restore(self.run, migrate_state(state, self.run))
             self._passing = None
         elif state["batches"] and state["ranks"] != self.split.ranks.count:
             raise ConfigError(f"An evaluation that began on {state['ranks']} ranks must go on with as many.")
+        elif state["batches"] and state.get("planner") != PLANNER_VERSION:
+            raise ConfigError("This evaluation began in another order of the rows, so it must begin again.")
         else:
-            if state["batches"] and state.get("planner", 1) == 1:  # an evaluation that began under release 0.1.0
-                self.split.go_on_from({"planner": 1, "settings": {}, "epoch": 0, "step": 0, "total_steps": 0})
             self._evaluated = self._resumes_at = state["batches"]
 
     def _info(self, parts: list[MicroBatch], wait_seconds: float) -> BatchInfo:
         split = self.split
-        use = self._run.loss_use if split.name == "train" else LossUse()
+        use = self.run.loss_use if split.name == "train" else LossUse()
         shared: dict[str, Any] = dict(wait_seconds=wait_seconds, use=use)
         infos = [part.info for part in parts]
         info = BatchInfo.join(infos, **shared) if split.grouped else replace(infos[0], **shared)
@@ -159,6 +169,10 @@ class SizedLoader(Loader):
         return (self.steps or 0) * self.split.batches_per_step
 
 
+def _source_of(split: PlannedSplit | StreamedSplit, log: BatchLog) -> StepSource:
+    return PlannedSteps(split) if isinstance(split, PlannedSplit) else StreamedSteps(split, log)
+
+
 class LoaderFactory:
     """Makes a run's loaders, and keeps each split's log, since Lightning may ask for a new loader in every epoch."""
 
@@ -172,10 +186,7 @@ class LoaderFactory:
         if name not in self._logs:
             self._logs[name] = BatchLog(split)
         log = self._logs[name]
-        if isinstance(split, PlannedSplit):
-            loader: Loader = SizedLoader(self.run, split, PlannedSteps(split), log)
-        else:
-            loader = Loader(self.run, split, StreamedSteps(split, log), log)
+        loader = (Loader if split.steps is None else SizedLoader)(self.run, split, _source_of(split, log), log)
         self._loaders.add(loader)
         return loader
 

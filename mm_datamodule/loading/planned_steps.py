@@ -73,7 +73,7 @@ class PlannedSteps:
         self._idle_workers = None
         to_send, to_receive = tee(self._own_micro_batches(epoch, first_step))
         sampler.current = (_Request(own, epoch) for own, _ in to_send)
-        count = (split.course.steps_in(epoch) - first_step) * split.accumulation
+        count = (split.plans.steps_in(epoch) - first_step) * split.accumulation
         received = zip(raise_sent_errors(results), to_receive, strict=False)
         for number, (micro_batch, (_, labels)) in enumerate(received, 1):
             if "labels" in micro_batch.arguments:
@@ -87,10 +87,10 @@ class PlannedSteps:
     def _own_micro_batches(self, epoch: int, first_step: int) -> Iterator[tuple[list[SampleKey], Ints]]:
         """Yield the keys of each of this rank's micro-batches, and the label counts of its whole step's samples."""
         split, per_step = self._split, self._split.micro_batches_per_step
-        for steps in split.course.steps(epoch, first_step):
+        for steps in split.plans.steps(epoch, first_step):
             for number in steps.deal(split.ranks.rank, split.ranks.count).tolist():
                 of_step = steps.samples_of(number - number % per_step, per_step)
-                yield keys_of(steps.samples_of(number)), of_step["label_tokens"]
+                yield split.index.keys_of(steps.samples_of(number)), of_step["label_tokens"]
 
     def close(self) -> None:
         self._idle_workers = None
@@ -121,7 +121,7 @@ class PlannedSteps:
 
     def _micro_batch_bytes(self) -> int:
         """Estimate the largest micro-batch, as if it were full of the sample with the most media."""
-        samples = self._split.table.notable
+        samples = self._split.index.notable
         key = keys_of(samples)[samples["media_tokens"].argmax()]
         micro_batch = self._reader[_Request([key])]
         if isinstance(micro_batch, UserError):

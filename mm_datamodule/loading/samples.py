@@ -15,6 +15,7 @@ from mm_datamodule.encoding.media.same_media import MediaMemory
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.measure import OpenDataset
+from mm_datamodule.index.row_ids import id_as_text
 from mm_datamodule.planning.steps import SampleKey
 from mm_datamodule.sources.read_ahead import RowsAhead
 from mm_datamodule.types.conversation import MEDIA_KINDS, ParsedRow
@@ -119,6 +120,8 @@ class SampleLoader:
             )
         file, in_file = dataset.source.locate(key.row)
         info = SampleInfo(
+            id=id_as_text(key.id or dataset.identify(key.row, row).id),
+            columns={name: row.columns.get(name) for name in dataset.source.spec.keep},
             dataset=dataset.name,
             index=key.row,
             file=file,

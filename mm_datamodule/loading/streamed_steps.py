@@ -14,7 +14,7 @@ from mm_datamodule.batching.divisors import label_total
 from mm_datamodule.batching.lockstep import rank_count, steps_in_lockstep
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError, UserError
 from mm_datamodule.index.bad_rows import BadRow, BadRowPolicy
-from mm_datamodule.index.fitting import NO_LABEL, Fate, fit_row
+from mm_datamodule.index.fitting import NO_LABEL, RowStatus, fit_row
 from mm_datamodule.index.measure import notices_of
 from mm_datamodule.index.noticed import noticed_in
 from mm_datamodule.loading.assembler import Assembler
@@ -115,13 +115,13 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | list[BadRow] | UserError]
         else:
             rules = self.assembler.length_rules.for_dataset(dataset)
             fitted = fit_row(layouts, rules, partial(dataset.describe, number))
-            if (fate := fitted.fates[0]) <= Fate.CUT:
+            if (status := fitted.statuses[0]) <= RowStatus.CUT:
                 sizes = enumerate(zip(fitted.lengths.tolist(), fitted.label_tokens.tolist(), strict=True))
                 keys = [SampleKey(place, number, length, labels, part) for part, (length, labels) in sizes]
                 return [WantedSample(key, row) for key in keys if fitted.usable[key.part]]
-            if fate == Fate.UNLABELLED:
+            if status == RowStatus.UNLABELLED:
                 skipped.append(BadRow.at(dataset, number, rules.lost_by_cut(fitted.uncut_lengths[0]), too_long=True))
-            elif fate == Fate.BAD:
+            elif status == RowStatus.BAD:
                 skipped.append(BadRow.at(dataset, number, NO_LABEL))
         if len(skipped) >= _MOST_BAD_ROWS_BETWEEN_PACKS:  # the training process would wait long to hear of them
             self.policy.enforce(skipped, len(skipped), len(skipped))

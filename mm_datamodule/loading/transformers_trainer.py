@@ -5,13 +5,16 @@ That Trainer tells a loader nothing about itself, and would go wrong without a w
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.loading.loader import Batch, Loader
+from mm_datamodule.migrations.data_state import migrate_state
+from mm_datamodule.run.comparison import compare
+from mm_datamodule.run.run import Run
 from mm_datamodule.run.split import OpenSplit
-from mm_datamodule.run.state import STATE_KEY, take_over
+from mm_datamodule.run.state import STATE_KEY
 
 
 def calling_trainer() -> Any:
@@ -56,11 +59,10 @@ def follow_resume(trainer: Any, loader: Loader, skipped: int) -> None:
     """Compare the data with that of the Trainer's checkpoint, and leave a record for its next ones."""
     state, args = trainer.state, trainer.args
     if (saved := state.stateful_callbacks.get(STATE_KEY)) and not args.ignore_data_skip:
-        found = take_over(loader.split, saved)
+        found = _take_over(loader.run, migrate_state(saved, loader.run), skipped)
         if (before := saved["gradient_accumulation_steps"]) != args.gradient_accumulation_steps:
             found.append(f"gradient_accumulation_steps was {before} and is {args.gradient_accumulation_steps}.")
         if found:
-            loader.split.start_afresh()
             listed = "".join(f"\n  {reason}" for reason in found)
             raise DataError(
                 f"The data cannot go on from this checkpoint:{listed}\nUndo that. To start this epoch's data afresh, "
@@ -73,8 +75,19 @@ def follow_resume(trainer: Any, loader: Loader, skipped: int) -> None:
                 "ended. Use a batching with an index, or set ignore_data_skip=True in TrainingArguments."
             )
         loader.set_epoch(int(state.epoch))  # the loader that skips is a new one, which the Trainer does not tell
-    record = loader.state_dict() | {"step": 0, "plan": ""}  # the Trainer keeps the position
+    record = loader.state_dict()  # its position is not used, since the Trainer keeps its own
     state.stateful_callbacks[STATE_KEY] = record | {"gradient_accumulation_steps": args.gradient_accumulation_steps}
+
+
+def _take_over(run: Run, state: Mapping[str, Any], skipped: int) -> list[str]:
+    """Go on with a saved run's plan, or return why not. The Trainer skips batches by count, so no other will do."""
+    if changes := compare(state, run.split("train")):
+        return changes
+    train = run.split("train").resumed(state)
+    if train.is_replanned or (state["changed"] and skipped):
+        return ["The same data is now planned in another order."]
+    run.go_on_with(train)
+    return []
 
 
 def recording_bookmarks(trainer: Any, loader: Loader, batches: Iterator[Batch]) -> Iterator[Batch]:

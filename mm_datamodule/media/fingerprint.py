@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from mm_datamodule.media.access import open_media
 from mm_datamodule.media.image import load_image
 from mm_datamodule.types.budgets import Limits
-from mm_datamodule.types.conversation import MediaItem
+from mm_datamodule.types.conversation import MediaItem, MediaKind
 
 _BLOCK = 2**16
+# Rows' ids follow from these, so they must never change. Sounds may begin with silence, and scans with a white margin.
+_IMAGE_START, _CLIP_START, _UNCOMPRESSED_START = 2**14, 2**18, 2**24
+_UNCOMPRESSED_IMAGES = (b"BM", b"II*\0", b"MM\0*", b"P4", b"P5", b"P6")
 
 
 def fingerprint(source: Any, limits: Limits, *, sampled: bool = False) -> int:
@@ -42,3 +45,25 @@ def fingerprint(source: Any, limits: Limits, *, sampled: bool = False) -> int:
                 while block := file.read(_BLOCK):
                     hasher.update(block)
     return hasher.intdigest()
+
+
+def cheap_fingerprint(source: Any, kind: MediaKind, limits: Limits) -> int:
+    """Return 64 bits that recognise an item from about what reading its header fetches. They do not prove it equal.
+
+    A file stands as its size and its first bytes, and a list of frames as their number and three of them.
+    """
+    if isinstance(source, tuple | list):
+        frames = [source[place] for place in (0, len(source) // 2, -1)] if source else []
+        seen = [cheap_fingerprint(frame, "image", limits) for frame in frames]
+        return xxh3_64_intdigest(repr(seen).encode(), len(source))
+    if is_decoded(source):
+        return fingerprint(source, limits)
+    with open_media(source) as file:
+        start = file.read(_IMAGE_START if kind == "image" else _CLIP_START)
+        if start.startswith(_UNCOMPRESSED_IMAGES):
+            start += file.read(_UNCOMPRESSED_START)
+        return xxh3_64_intdigest(start, max(file.seek(0, os.SEEK_END), 0))
+
+
+def is_decoded(source: Any) -> bool:
+    return isinstance(source, Mapping | Image.Image)

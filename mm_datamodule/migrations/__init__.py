@@ -1,1 +1,1 @@
-"""Turns what an older release has saved into the form of today, once, as it is loaded."""
+"""Turns an older release's checkpoint into today's, once, as it is loaded. No other code knows of older releases."""

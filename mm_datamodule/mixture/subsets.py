@@ -1,58 +1,45 @@
-"""Fixed choices of rows, for `#` and for `val_fraction`.
+"""Fixed choices of rows, for `#`.
 
 Each row's number is hashed, and the rows with the lowest hashes are chosen. So a larger choice holds every smaller
-one, and no random generator is involved whose stream a new numpy might change. Changing a constant here would move
-rows between users' training and validation sets.
+one, and no random generator is involved whose stream a new numpy might change. Changing a constant here would change
+users' subsets.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_datamodule.errors import ConfigError
-from mm_datamodule.types.checks import is_number
+from mm_datamodule.types.counts import Mask
 
 Rows = NDArray[np.integer[Any]]
 _Ranks = NDArray[np.uint64]
 
-_SUBSET_SEED, _HOLD_OUT_SEED = 1, 2**40  # far apart, so that the two choices are unrelated
+_SEED = 1
 _BLOCK = 2**15  # rows hashed at a time, to stay in the processor's cache
 _BIN_BITS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class RowSet:
-    """Some of a dataset's rows, described by a few numbers however many they are.
-
-    `val_fraction` first divides the rows in two. One side is the pool, and `count` rows are taken from the pool.
-    """
+    """`count` rows of a dataset, taken from a pool of them. It lists no rows, so it is small however many they are."""
 
     size: int  # all the dataset's rows
-    held_out: int = 0  # how many of them are for validation
-    validation: bool = False  # whether the pool is those, or all the others
     count: int  # more than the pool has if some rows are taken several times
     head: bool = False  # whether the pool's first rows are taken, or a scattered choice
+    among: Mask | None = None  # the pool, if it is not all rows
+    preferred: Mask | None = None  # rows to take first: a run keeps its subset, wherever edits have moved the rows
 
     @classmethod
-    def pool_of(cls, size: int, val_fraction: float = 0.0, *, validation: bool = False) -> Self:
-        """Return one side of a dataset. The nearest whole number of rows is held out, at least one and never all."""
-        if not is_number(val_fraction) or not 0 <= float(val_fraction) < 1:
-            raise ConfigError(f"val_fraction must be at least 0 and below 1, such as 0.02, not {val_fraction!r}.")
-        nearest = math.floor(Fraction(str(val_fraction)) * size + Fraction(1, 2))
-        held_out = max(min(max(nearest, 1), size - 1), 0) if val_fraction else 0
-        return cls(
-            size=size, held_out=held_out, validation=validation, count=held_out if validation else size - held_out
-        )
+    def of(cls, pool: Mask) -> Self:
+        return cls(size=pool.size, count=pool.count(), among=pool)
 
-    @property
+    @cached_property
     def pool(self) -> int:
-        return self.held_out if self.validation else self.size - self.held_out
+        return self.size if self.among is None else self.among.count()
 
     def __len__(self) -> int:
         return self.count
@@ -77,25 +64,30 @@ class RowSet:
         held = self._in_pool(rows)
         return held if self.count >= self.pool else held & (self._rank(rows) <= self._last_taken)
 
+    def known_mask(self) -> Mask | None:
+        """Return the distinct rows, if that needs no pass over them."""
+        pool = ~Mask.empty(self.size) if self.among is None else self.among
+        if self.count >= self.pool:
+            return pool
+        kept = None if self.preferred is None else self.preferred & pool
+        return kept if kept is not None and kept.count() == self.count else None
+
+    def mask(self) -> Mask:
+        return Mask.where(self.size, self.holds)
+
     def array(self) -> NDArray[np.int32]:
         """List the rows in file order, each as often as it is taken."""
         rows = np.arange(self.size, dtype=np.int32)
-        if self.count <= self.pool:
-            return rows[self.holds(rows)]
         return np.repeat(rows, sum(layer.holds(rows) * times for layer, times in self.layers()))
 
     def _in_pool(self, rows: Rows) -> NDArray[np.bool_]:
-        if not self.held_out:
-            return np.full(len(rows), not self.validation)
-        in_pool: NDArray[np.bool_] = (_hashed(rows, _HOLD_OUT_SEED) <= self._last_held_out) == self.validation
-        return in_pool
+        return np.ones(len(rows), np.bool_) if self.among is None else self.among[np.minimum(rows, self.size - 1)]
 
     def _rank(self, rows: Rows) -> _Ranks:
-        return rows.astype(np.uint64) << np.uint64(32) if self.head else _hashed(rows, _SUBSET_SEED)
-
-    @cached_property
-    def _last_held_out(self) -> np.uint64:
-        return _nth_lowest(self.held_out, self.size, partial(_hashed, seed=_HOLD_OUT_SEED))
+        ranks = rows.astype(np.uint64) << np.uint64(32) if self.head else hashed(rows, _SEED)
+        if self.preferred is None:
+            return ranks
+        return np.asarray((~self.preferred[rows]).astype(np.uint64) << np.uint64(63) | ranks >> np.uint64(1))
 
     @cached_property
     def _last_taken(self) -> np.uint64:
@@ -118,7 +110,7 @@ def _nth_lowest(n: int, size: int, ranks_of: Callable[[Rows], _Ranks]) -> np.uin
     return np.uint64(within[n - 1 - counts[:wanted].sum()])
 
 
-def _hashed(rows: Rows, seed: int) -> _Ranks:
+def hashed(rows: Rows, seed: int) -> _Ranks:
     """Apply splitmix64. It is one-to-one, so distinct rows never tie."""
     values = rows.astype(np.uint64)
     values += np.uint64(seed)

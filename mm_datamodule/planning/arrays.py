@@ -24,12 +24,11 @@ class Purpose(IntEnum):
 
     SLOTS = 0
     EPOCH = 1
-    ROTATION = 2
     ORDER = 3
     BALANCE = 4
 
 
-def random_bits(seed: int, purpose: Purpose, number: int = 0, *more: int) -> RandomBits:
+def random_bits(seed: int, purpose: int, number: int = 0, *more: int) -> RandomBits:
     return RandomBits(np.random.SeedSequence(seed, spawn_key=(int(purpose), number, *more)))
 
 

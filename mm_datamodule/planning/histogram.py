@@ -59,12 +59,12 @@ def exact_fit(lengths: Ints, counts: Ints, capacity: int, bits: RandomBits) -> P
     Using up the long samples first leaves short ones for the end, when there is little choice. A pattern of lengths
     is repeated for several packs, but only so often that the mates still look random.
     """
-    stock = _Stock(lengths, counts, bits)
+    unpacked = _Unpacked(lengths, counts, bits)
     placed: list[int] = []
     sizes, copies = [], []
-    while stock.samples:
-        pattern = _take_pattern(stock, capacity)
-        copies.append(stock.repeat(pattern, stock.tokens // capacity // _VARIETY))
+    while unpacked.samples:
+        pattern = _take_pattern(unpacked, capacity)
+        copies.append(unpacked.repeat(pattern, unpacked.tokens // capacity // _VARIETY))
         sizes.append(len(pattern))
         placed += pattern
     return Placements(
@@ -74,14 +74,14 @@ def exact_fit(lengths: Ints, counts: Ints, capacity: int, bits: RandomBits) -> P
     )
 
 
-class _Stock:
+class _Unpacked:
     """The samples that are not yet in a pack."""
 
     def __init__(self, lengths: Ints, counts: Ints, bits: RandomBits) -> None:
         self._array = np.zeros(int(lengths[-1]) + 1, np.int64)
         self._array[lengths] = counts
         self.counts = self._array.data  # the same memory, and much faster than numpy for one entry at a time
-        self.lengths: list[int] = lengths.tolist()  # those still in stock, ascending
+        self.lengths: list[int] = lengths.tolist()  # those that are left, ascending
         self.samples, self.tokens = int(counts.sum()), int(counts @ lengths.astype(np.int64))
         self._distinct, self._bits = lengths, bits
         self._redraw()
@@ -106,7 +106,7 @@ class _Stock:
     def closing_length(self, room: int) -> int:
         """Return a length that fills the room exactly, alone or with one other, or else the longest that fits.
 
-        The most plentiful lengths are preferred, which keeps every length in stock for the packs to come.
+        The most plentiful lengths are preferred, which keeps some of every length for the packs to come.
         """
         longest = self.lengths[-1]
         alone = self.counts[room] if room <= longest else 0
@@ -139,17 +139,17 @@ class _Stock:
         return 1 + more
 
 
-def _take_pattern(stock: _Stock, capacity: int) -> list[int]:
-    """Take one pack's samples out of the stock, and return their lengths."""
-    longest = stock.lengths[-1]
+def _take_pattern(unpacked: _Unpacked, capacity: int) -> list[int]:
+    """Take one pack's samples from those that are left, and return their lengths."""
+    longest = unpacked.lengths[-1]
     # If average samples fit no more to a pack than the longest do, short ones are too scarce to spend on these.
-    long_together = capacity * stock.samples // stock.tokens == capacity // longest
-    pattern, room = [stock.take(longest)], capacity - longest
-    while stock.samples and room >= stock.lengths[0]:
+    long_together = capacity * unpacked.samples // unpacked.tokens == capacity // longest
+    pattern, room = [unpacked.take(longest)], capacity - longest
+    while unpacked.samples and room >= unpacked.lengths[0]:
         if long_together:
-            length = stock.longest_within(room)
-        elif room <= 2 * stock.median or room - (length := stock.random_length()) < 2 * stock.median:
-            length = stock.closing_length(room)
-        pattern.append(stock.take(length))
+            length = unpacked.longest_within(room)
+        elif room <= 2 * unpacked.median or room - (length := unpacked.random_length()) < 2 * unpacked.median:
+            length = unpacked.closing_length(room)
+        pattern.append(unpacked.take(length))
         room -= length
     return pattern

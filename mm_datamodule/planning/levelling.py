@@ -2,34 +2,37 @@
 
 Samples of like length may differ widely in label tokens. If one epoch would hold 900 and the next 1,100, a sample
 with 50 in the first and one with 150 in the second change places, and both epochs hold 1,000. The two come from one
-cell of the line and from one pass, so they still fit the template, and no sample comes before its turn.
+cell of `PassOrder` and from one pass, so they still fit the template, and no sample comes before its turn.
 """
 
 import numpy as np
 
 from mm_datamodule.planning.arrays import Ints, fill_greedily
-from mm_datamodule.planning.lanes import Lane, Route
+from mm_datamodule.planning.samplers import SamplerOrder
 
-# Totals are made equal within a stretch of a pass, which has to be read. It spans this many epochs or draws at most.
+# Totals are made equal within a span of a pass, which has to be read. It spans this many epochs or draws at most.
 _MOST_EPOCHS, _MOST_DRAWS = 32, 1 << 18
 
 
-def swaps(lane: Lane, route: Route, epoch: int, before: int, start: int, stop: int) -> tuple[Ints, Ints]:
+def swaps(sampler_order: SamplerOrder, field: str, epoch: int, before: int, start: int, stop: int) -> tuple[Ints, Ints]:
     """Return the positions that the previous epoch leaves to this one, and those that it takes from it in return.
 
-    The lane's positions from `before` to `start` are the previous epoch's, and those from there to `stop` this one's.
+    The positions from `before` to `start` are the previous epoch's, and those from there to `stop` this one's. The
+    epochs are to have equal sums of their samples' `field`.
     """
-    order, on_whole_line = route.order(len(route.sizes) - 1), start - route.starts[-1]
-    if lane.levelled is None or on_whole_line <= 0 or not (order.take or 0) % order.size:
+    sampler = sampler_order.sampler
+    order, into_whole = sampler_order.of_pass(-1), start - sampler.first_positions[-1]
+    if into_whole <= 0 or not (order.take or 0) % order.size:
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    size, cells, done = order.size, order.cells, on_whole_line % order.size
+    size, cells, done = order.size, order.cells, into_whole % order.size
 
     def amounts(positions: Ints) -> Ints:
-        return np.asarray(lane.lines[-1].items[order.places(positions)][lane.levelled].sum(1, dtype=np.int64))
+        groups = sampler.passes[-1].groups.take(order.places(positions))
+        return groups.reduce(np.add, groups.samples[field])
 
-    stretches = -(-size // min(_MOST_EPOCHS * cells, _MOST_DRAWS))
-    stretch = done * stretches // size
-    low, high = stretch * size // stretches, -(-(stretch + 1) * size // stretches)
+    spans = -(-size // min(_MOST_EPOCHS * cells, _MOST_DRAWS))
+    span = done * spans // size
+    low, high = span * size // spans, -(-(span + 1) * size // spans)
     around = amounts(np.arange(low, high))
     shortfall = int(around.sum()) * (done - low) // (high - low) - int(around[: done - low].sum())
 

@@ -54,9 +54,9 @@ def mixed(values: ArrayLike) -> _Words:
 
 @dataclass(frozen=True, kw_only=True)
 class PassOrder:
-    """The order in which the places of a sorted line are visited, pass after pass.
+    """The order in which the places of sorted groups are visited, pass after pass.
 
-    With 12 places and a `take` of 3, the line is cut into three cells. Any three consecutive positions get one place
+    With 12 places and a `take` of 3, they are cut into three cells. Any three consecutive positions get one place
     from each, such as 2, 7, 9 or 0, 5, 11. So they are never longer than the samples at 3, 7 and 11, the `bounds`.
 
     That holds for any sizes: the positions walk a lattice, on which `take` consecutive ones lie evenly spaced, and
@@ -64,13 +64,13 @@ class PassOrder:
     """
 
     size: int
-    take: int | None  # the most positions that one window takes; None keeps the line's own order
+    take: int | None  # the most positions that one window takes; None keeps their own order
     key: int = 0
     reshuffles: bool = False  # whether each pass has an order of its own
 
     @property
     def cells(self) -> int:
-        """How many cells the line is cut into. The fewer they are, the more random is the order.
+        """How many cells the places are cut into. The fewer they are, the more random is the order.
 
         If all passes have one order, a window's whole passes hold every place anyway, and only the rest needs cells.
         A rest of 9 in 12 is even if the 3 places that it leaves out are, so there are never more cells than half.

@@ -1,6 +1,6 @@
 """Finding the prefixes that are worth sharing, from digests alone.
 
-The index holds some marks for each sample. A mark is a length, and a digest of the sample's tokens and media up to
+The index holds some prefix hashes for each sample: a length, and a digest of the sample's tokens and media up to
 there. A digest that two samples have is a prefix that they share, and becomes a node of the tree. Sharing puts a node's
 samples into one step, so a node is kept only if it saves enough to pay for that.
 """
@@ -12,7 +12,7 @@ import numpy as np
 from mm_datamodule.planning.arrays import Ints, running_totals, sorted_order
 from mm_datamodule.planning.tree import Nodes, PrefixTree
 
-_CHUNK = 1 << 16  # marks at a time, since there may be a hundred million
+_CHUNK = 1 << 16  # hashes at a time, since there may be a hundred million
 _LEAST_TOKENS = 16
 _PAYS = 10  # a trunk of text must be one in this many of the tokens that its samples have left
 _COMMON = 4  # unless it begins one in this many of all samples, and so hardly ties any of them together,
@@ -20,18 +20,18 @@ _PAYS_IF_COMMON = 32  # in which case this is enough
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PrefixMarks:
-    """The marks of all samples, end to end. Each sample's own go from the shortest to the longest."""
+class PrefixHashes:
+    """The hashes of all samples, end to end. Each sample's own go from the shortest to the longest."""
 
-    samples: Ints  # whose mark it is
+    samples: Ints  # whose hash it is
     depths: Ints  # the prefix's length
     media_depths: Ints  # its media tokens
     digests: Ints  # 64 bits
 
 
-def grow_tree(marks: PrefixMarks, lengths: Ints, limits: Ints, rows: Ints) -> PrefixTree:
+def grow_tree(hashes: PrefixHashes, lengths: Ints, limits: Ints, rows: Ints) -> PrefixTree:
     """Return the tree of distinct samples, given each one's length, the most tokens that it may take, and its row."""
-    whole = _all_shared_prefixes(marks, len(lengths))
+    whole = _all_shared_prefixes(hashes, len(lengths))
     kept = _pruned(whole, lengths, rows)
     leaves, takes = _within_limits(kept, limits)
     return PrefixTree(
@@ -52,21 +52,21 @@ class _Draft:
     leaves: Ints
 
 
-def _all_shared_prefixes(marks: PrefixMarks, samples: int) -> _Draft:
-    repeated = _RepeatedDigests(marks.digests)
+def _all_shared_prefixes(hashes: PrefixHashes, samples: int) -> _Draft:
+    repeated = _RepeatedDigests(hashes.digests)
     depths, media_depths, parents = np.zeros((3, repeated.count + 1), np.int64)
     leaves = np.zeros(samples, np.int64)  # so far: each sample's longest shared prefix
-    for start in range(0, len(marks.digests), _CHUNK):
-        nodes = repeated.numbers(marks.digests[start : start + _CHUNK])
+    for start in range(0, len(hashes.digests), _CHUNK):
+        nodes = repeated.numbers(hashes.digests[start : start + _CHUNK])
         shared = np.flatnonzero(nodes)
         nodes, shared = nodes[shared], shared + start
-        owners = marks.samples[shared]
-        depths[nodes], media_depths[nodes] = marks.depths[shared], marks.media_depths[shared]
+        owners = hashes.samples[shared]
+        depths[nodes], media_depths[nodes] = hashes.depths[shared], hashes.media_depths[shared]
         firsts, lasts = np.flatnonzero(np.diff(owners, prepend=-1)), np.flatnonzero(np.diff(owners, append=-1))
         before = np.roll(nodes, 1)
         before[firsts] = leaves[owners[firsts]]
         leaves[owners[lasts]] = nodes[lasts]
-        # Samples differ in which lengths they mark, so a node's parent is the longest that any of them has before it.
+        # Samples differ in which lengths they hash, so a node's parent is the longest that any of them has before it.
         np.maximum.at(parents, nodes, depths[before] << 32 | before)
     return _Draft(Nodes(parents & 0xFFFFFFFF), depths, media_depths, leaves)
 

@@ -1,8 +1,9 @@
 """How much of an epoch each dataset gets, and how much of that has come at any moment."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal, localcontext
+from fractions import Fraction
 
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.planning.settings import PlanSettings
@@ -12,49 +13,49 @@ _ARITHMETIC = Context(prec=40, rounding="ROUND_HALF_EVEN", Emin=MIN_EMIN, Emax=M
 
 
 @dataclass(frozen=True, kw_only=True)
-class Claim:
+class ShareSize:
     """What one share of a mixture has, with its repeats counted in."""
 
     name: str  # as the mixture spells it
-    weight: float | None  # None in every claim means that each weighs as much as its `total`
+    weight: float | None  # None in every size means that each weighs as much as its `total`
     samples: int
     total: int  # of what `weight_by` names
 
 
-def apportion(claims: Sequence[Claim], settings: PlanSettings) -> list[int]:
+def apportion(sizes: Sequence[ShareSize], settings: PlanSettings) -> list[int]:
     """Return how many samples each share gives to an epoch."""
-    for claim in claims:
-        if not claim.samples:
+    for size in sizes:
+        if not size.samples:
             raise ConfigError(
-                f"{claim.name!r} has no samples. Check its file, its filters and any # subset, "
+                f"{size.name!r} has no samples. Check its file, its filters and any # subset, "
                 "or take it out of the mixture."
             )
-    if claims[0].weight is None and settings.temperature == 1 and settings.samples_per_epoch is None:
-        return [claim.samples for claim in claims]
-    for claim in claims:
-        if not claim.total:
+    if sizes[0].weight is None and settings.temperature == 1 and settings.samples_per_epoch is None:
+        return [size.samples for size in sizes]
+    for size in sizes:
+        if not size.total:
             raise ConfigError(
-                f"{claim.name!r} has no {settings.weight_by}, so it can have no share of them. "
+                f"{size.name!r} has no {settings.weight_by}, so it can have no share of them. "
                 "Change weight_by, or take it out of the mixture."
             )
-    epoch_size = int(settings.samples_per_epoch or sum(claim.samples for claim in claims))
+    epoch_size = int(settings.samples_per_epoch or sum(size.samples for size in sizes))
     with localcontext(_ARITHMETIC):
-        weights = [Decimal(claim.total if claim.weight is None else claim.weight) for claim in claims]
+        weights = [Decimal(size.total if size.weight is None else size.weight) for size in sizes]
         heaviest, power = max(weights), 1 / Decimal(float(settings.temperature))
         rates = [
-            (weight / heaviest) ** power * claim.samples / claim.total
-            for weight, claim in zip(weights, claims, strict=True)
+            (weight / heaviest) ** power * size.samples / size.total
+            for weight, size in zip(weights, sizes, strict=True)
         ]
         scale = epoch_size / sum(rates, Decimal(0))
         quotas = [rate * scale for rate in rates]
         counts = [int(quota) for quota in quotas]
-        by_remainder = sorted(range(len(claims)), key=lambda number: counts[number] - quotas[number])
+        by_remainder = sorted(range(len(sizes)), key=lambda number: counts[number] - quotas[number])
     for number in by_remainder[: epoch_size - sum(counts)]:
         counts[number] += 1
-    for claim, count, quota in zip(claims, counts, quotas, strict=True):
+    for size, count, quota in zip(sizes, counts, quotas, strict=True):
         if count == 0:
             raise ConfigError(
-                f"{claim.name!r} would never be trained on: its share comes to {float(quota):.2g} of an epoch's "
+                f"{size.name!r} would never be trained on: its share comes to {float(quota):.2g} of an epoch's "
                 f"{epoch_size:,} samples. Raise its weight, temperature or samples_per_epoch, "
                 "or take it out of the mixture."
             )
@@ -81,37 +82,30 @@ class Rates:
 
     amounts: Sequence[int]  # of each share, in an epoch
     weights: Sequence[Sequence[int]]  # of each share's parts, such as the datasets of "charts+docs"
-    # For some shares, by number: rounds that come first, in each of which every part gets exactly so many draws.
-    opening: Mapping[int, Sequence[Sequence[int]]] = field(default_factory=dict)
 
     @property
     def epoch_size(self) -> int:
         return sum(self.amounts)
 
     def taken(self, total: int, *, at_most: bool = False) -> list[int]:
-        """Return how many of the first `total` draws go to each part.
+        """Return how many of the first `total` draws go to each part. `at_most` is as in `divide`."""
+        shares = zip(divide(total, self.amounts, at_most=at_most), self.weights, strict=True)
+        return [count for amount, own in shares for count in divide(amount, own, at_most=at_most)]
 
-        `at_most` is as in `divide`, for the time after all opening rounds.
-        """
-        counts: list[int] = []
-        for share, left in enumerate(divide(total, self.amounts, at_most=at_most)):
-            rounds = []
-            for sizes in () if at_most else self.opening.get(share, ()):
-                rounds.append(divide(min(left, sum(sizes)), sizes))
-                left -= sum(rounds[-1])
-            counts += map(sum, zip(*rounds, divide(left, self.weights[share], at_most=at_most), strict=True))
-        return counts
+    def per_epoch(self) -> list[Fraction]:
+        """Return each part's draws in an epoch, on average."""
+        shares = zip(self.amounts, self.weights, strict=True)
+        return [Fraction(amount * one, sum(own)) for amount, own in shares for one in own]
 
     def steady(self) -> list[bool]:
         """Return for each part whether all epochs give it the same count."""
         shares = zip(self.amounts, self.weights, strict=True)
-        return [all(amount * one % (sum(own) or 1) == 0 for one in own) for amount, own in shares for _ in own]
+        return [all(amount * one % sum(own) == 0 for one in own) for amount, own in shares for _ in own]
 
-    def taken_in_turn(self, total: int) -> list[int]:
-        """Return the same for epochs that go through their parts one after another."""
-        left = total % self.epoch_size
-        counts = self.taken(total - left)
-        for part, stop in enumerate(self.taken(total - left + self.epoch_size)):
-            more = min(stop - counts[part], left)
-            counts[part], left = counts[part] + more, left - more
+    def taken_in_turn(self, start: int, stop: int, done: int) -> list[int]:
+        """Return the same after `done` of the draws from `start` to `stop`, if those take one part after another."""
+        counts = self.taken(start)
+        for part, end in enumerate(self.taken(stop)):
+            more = min(end - counts[part], done)
+            counts[part], done = counts[part] + more, done - more
         return counts

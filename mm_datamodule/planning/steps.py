@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.planning.arrays import Floats, Ints, Ragged, round_up, running_totals
 from mm_datamodule.planning.balance import deal_evenly
-from mm_datamodule.planning.lines import SAMPLE, SIDE, Units
+from mm_datamodule.planning.groups import SAMPLE, Samples
 from mm_datamodule.planning.settings import PlanSettings
 from mm_datamodule.storage.digests import digest
 
-PLANNED = np.dtype([*SIDE.descr, ("dataset", "<i4")])
-Samples = NDArray[np.void]  # of PLANNED
+__all__ = ["PLANNED", "SampleKey", "Samples", "Steps", "keys_of", "micro_batch_costs", "planned"]
+
+PLANNED = np.dtype([*SAMPLE.descr, ("dataset", "<i4")])
 
 
 class SampleKey(NamedTuple):
@@ -27,19 +27,21 @@ class SampleKey(NamedTuple):
     label_tokens: int
     part: int = 0  # which of its row's samples it is
     shared: int = 0  # the tokens that it takes from the sample before it in its pack
+    id: int = 0  # its row's, where that has been looked up
 
 
-def planned(units: Units, datasets: Ints | int, settings: PlanSettings, *, alone: bool = False) -> Samples:
-    """Return the units' samples, as [units, sides]. Only in a pack do the sides of a pair share their trunk."""
-    samples = np.zeros(units.shape, PLANNED)
-    for name in (units.dtype if settings.batching == "pack" and not alone else SAMPLE).names or ():
-        samples[name] = units[name]
-    samples["dataset"] = np.reshape(datasets, (-1, 1))
-    return samples
+_KEY_FIELDS = SampleKey._fields[:-1]
+
+
+def planned(samples: Samples, datasets: Ints | int) -> Samples:
+    """Add to each sample the number of its dataset."""
+    records = np.empty(len(samples), [("sample", np.void, SAMPLE.itemsize), ("dataset", "<i4")])
+    records["sample"], records["dataset"] = samples.view(records.dtype["sample"]), datasets
+    return records.view(PLANNED)
 
 
 def keys_of(samples: Samples) -> list[SampleKey]:
-    return list(map(SampleKey, *(samples[name].tolist() for name in SampleKey._fields)))
+    return list(map(SampleKey, *(samples[name].tolist() for name in _KEY_FIELDS)))
 
 
 def micro_batch_costs(
@@ -61,7 +63,7 @@ def micro_batch_costs(
 class Steps:
     """Step s of them is the micro-batches s × S to (s + 1) × S, with S `micro_batches_per_step`."""
 
-    samples: Samples  # of all micro-batches, end to end
+    samples: Samples  # of PLANNED: those of all micro-batches, end to end
     offsets: Ints  # micro-batch m is samples[offsets[m] : offsets[m + 1]], and empty only if samples are too few
     costs: Floats  # modelled, of each micro-batch; with the padding where samples are padded to one width
     micro_batches_per_step: int  # over all ranks
@@ -119,5 +121,5 @@ class Steps:
 
     def digest(self) -> str:
         """Return a digest that changes if any sample moves, to tell whether a restart got the same plan."""
-        columns = (self.samples[name] for name in SampleKey._fields)
+        columns = (self.samples[name] for name in _KEY_FIELDS)
         return digest(np.asarray(self.offsets, "<i8"), *columns)

@@ -13,8 +13,10 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mm_datamodule.planning.arrays import Ints, Ragged, sorted_order
+from mm_datamodule.planning.groups import Groups
 
 ROOT = 0
 
@@ -51,6 +53,15 @@ class Nodes:
         for nodes in reversed(self.levels):
             operation.at(results, self.parents[nodes], results[nodes])
         return results
+
+    def common_ancestors(self, mine: Ints, theirs: Ints) -> Ints:
+        """Return the deepest for each two nodes, which must be numbered depth first."""
+        mine, theirs, apart = mine.copy(), theirs.copy(), np.arange(len(mine))
+        while len(apart := apart[mine[apart] != theirs[apart]]):
+            # Of two nodes, the one with the higher number is never the other's ancestor.
+            one, other = mine[apart], theirs[apart]
+            mine[apart], theirs[apart] = np.minimum(one, other), self.parents[np.maximum(one, other)]
+        return mine
 
     def sum_at(self, nodes: Ints, values: Ints) -> Ints:
         """Return for each node the sum of the `values` whose entry in `nodes` names it."""
@@ -94,9 +105,31 @@ class PrefixTree:
         """Return for each sample of the packs the prefix that it takes from the sample before it."""
         mine, theirs = self.takes[packs.items], np.roll(self.leaves[packs.items], 1)
         theirs[packs.offsets[:-1][packs.sizes > 0]] = ROOT
-        apart = np.arange(len(mine))
-        while len(apart := apart[mine[apart] != theirs[apart]]):
-            # Of two nodes, the one with the higher number is never the other's ancestor.
-            one, other = mine[apart], theirs[apart]
-            mine[apart], theirs[apart] = np.minimum(one, other), self.nodes.parents[np.maximum(one, other)]
-        return mine
+        return self.nodes.common_ancestors(mine, theirs)
+
+    def trunks(self, kept: NDArray[np.bool_]) -> tuple["Trunks", Ints]:
+        """Return the tree of some nodes, among which are all their ancestors, and each node's number in it."""
+        numbers = np.cumsum(kept) - 1
+        return Trunks(numbers[self.nodes.parents[kept]], self.depths[kept], self.media_depths[kept]), numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Trunks:
+    """The few prefixes that much of the data begins with, as a tree. A sample's `trunk` is one of its nodes."""
+
+    parents: Ints
+    depths: Ints
+    media_depths: Ints
+
+    def share_among(self, groups: Groups, offsets: Ints) -> Groups:
+        """Order the groups within each pack, and have each take from the one before what their trunks share."""
+        packs = Ragged(np.arange(len(groups)), offsets)
+        order = sorted_order(groups.samples["trunk"][groups.offsets[:-1]].astype(np.int32))
+        groups = groups.take(order[sorted_order(packs.owners()[order])])
+        samples, firsts = groups.samples, groups.offsets[:-1]
+        mine = samples["trunk"][firsts].astype(np.int64)
+        theirs = np.roll(mine, 1)
+        theirs[offsets[:-1][packs.sizes > 0]] = ROOT
+        nodes = Nodes(self.parents).common_ancestors(mine, theirs)
+        samples["shared"][firsts], samples["shared_media"][firsts] = self.depths[nodes], self.media_depths[nodes]
+        return groups

@@ -21,14 +21,12 @@ from mm_datamodule.planning.arrays import (
     sorted_order,
 )
 from mm_datamodule.planning.bucketing import Bucketer
-from mm_datamodule.planning.lanes import Lane
 from mm_datamodule.planning.packing import Packer
+from mm_datamodule.planning.samplers import Sampler
 from mm_datamodule.planning.settings import PlanSettings
 
-# One item that a window takes from a lane.
-DRAW = np.dtype(
-    [("lane", "<i4"), ("line", "<i4"), ("place", "<i4"), ("length", "<i4"), ("position", "<i8"), ("pass", "<i8")]
-)
+# One group that a window takes from a sampler. `SamplerOrder.at` explains the pass, the place and the turn.
+DRAW = np.dtype([("sampler", "<i4"), ("pass", "<i4"), ("place", "<i4"), ("length", "<i4"), ("turn", "<i8")])
 Draws = np.ndarray
 _MOST_PHASES = 64
 
@@ -37,22 +35,22 @@ _MOST_PHASES = 64
 class Pools:
     """Says which draws may share a micro-batch, and makes the batchers for them."""
 
-    lanes: Sequence[Lane]
+    samplers: Sequence[Sampler]
     settings: PlanSettings
 
-    def divide(self, lanes: Ints) -> Iterator[tuple[int, Ints]]:
-        """Given the lane of each draw, yield each pool and the numbers of its draws."""
-        pools = np.array([lane.pool for lane in self.lanes])[lanes]
+    def divide(self, samplers: Ints) -> Iterator[tuple[int, Ints]]:
+        """Given the sampler of each draw, yield each pool and the numbers of its draws."""
+        pools = np.array([sampler.pool for sampler in self.samplers])[samplers]
         return ((pool, np.flatnonzero(pools == pool)) for pool in np.unique(pools).tolist())
 
     def reserved(self, pool: int) -> int:
-        return next(lane.reserved for lane in self.lanes if lane.pool == pool)
+        return next(sampler.reserved for sampler in self.samplers if sampler.pool == pool)
 
     def batcher(self, pool: int, lengths: Ints, bits: RandomBits) -> Packer | Bucketer:
         settings = self.settings
         if settings.batching == "bucket":
             return Bucketer(round_up(lengths, settings.pad_to_multiple_of), settings.budget)
-        # Every item pays for a separator, and the pack gets back the one that its last item does not need.
+        # Every group pays for a separator, and the pack gets back the one that its last group does not need.
         separator = int(settings.separator)
         return Packer(lengths + separator, settings.longest_pack + separator - self.reserved(pool), bits)
 
@@ -61,7 +59,7 @@ class Template:
     """Micro-batches of empty slots. The draws of any window fit them, the longest draw into the longest slot."""
 
     def __init__(self, slots: Sequence[Ints], pools: Pools) -> None:
-        """`slots` has, for each lane, the lengths that its draws of one window never exceed."""
+        """`slots` has, for each sampler, the lengths that its draws of one window never exceed."""
         self._pools, lengths = pools, np.concatenate(slots).astype(np.int32)
         bits = random_bits(pools.settings.random_seed, Purpose.SLOTS)
         self._batchers = {
@@ -75,7 +73,7 @@ class Template:
     def fill(self, draws: Draws, bits: RandomBits) -> Ragged:
         """Return micro-batches of the draws' numbers, in a random order. Those that would stay empty are left out."""
         parts = []
-        for pool, own in self._pools.divide(draws["lane"]):
+        for pool, own in self._pools.divide(draws["sampler"]):
             batcher, slots = self._batchers[pool]
             in_slot = np.concatenate([np.full(slots - len(own), -1), own[sorted_order(draws["length"][own], bits)]])
             batches = batcher.fill(bits)
@@ -85,18 +83,20 @@ class Template:
         return batches.take(permutation(len(batches), bits))
 
 
-def repeats_a_lane(draws: Draws) -> bool:
-    """Whether some lane ends a pass inside the window. The draws are in the order of lanes and positions."""
+def ends_a_pass(draws: Draws) -> bool:
+    """Whether some sampler ends a pass inside the window. The draws are in the order of samplers and positions."""
     return bool(len(_pass_ends(draws)))
 
 
 def batch_in_turn(draws: Draws, pools: Pools, bits: RandomBits) -> Ragged:
-    """Return micro-batches of the draws' numbers, in an order in which each lane ends a pass before the next.
+    """Return micro-batches of the draws' numbers, in an order in which each sampler ends a pass before the next.
 
     The window is cut into phases wherever a pass ends, and each phase is packed alone. Its emptiest pack is then
     topped up from the next phase, and comes first there.
     """
     settings = pools.settings
+    if not len(draws):
+        return Ragged(np.zeros(0, np.int64), np.zeros(1, np.int64))
     if settings.batching == "pad":
         order = np.arange(len(draws)) if settings.in_order else sorted_order(_phases(draws, bits), bits)
         return Ragged(order, np.append(np.arange(0, len(draws), settings.micro_batch_size), len(draws)))
@@ -105,7 +105,7 @@ def batch_in_turn(draws: Draws, pools: Pools, bits: RandomBits) -> Ragged:
     for members in filter(len, np.split(phases.items, phases.offsets[1:-1])):
         waiting, unfinished = unfinished, {}
         first, rest = [], []
-        for pool, own in pools.divide(draws["lane"][members]):
+        for pool, own in pools.divide(draws["sampler"][members]):
             batches = _top_up(waiting.pop(pool, None), members[own], draws["length"], pool, pools, bits)
             if settings.batching == "pack":
                 unfinished[pool] = batches.take(np.array([len(batches) - 1])).items
@@ -134,21 +134,21 @@ def _top_up(begun: Ints | None, draws: Ints, lengths: Ints, pool: int, pools: Po
 
 
 def _pass_ends(draws: Draws) -> Ints:
-    return np.flatnonzero((np.diff(draws["pass"]) != 0) & (np.diff(draws["lane"]) == 0)) + 1
+    return np.flatnonzero((np.diff(draws["turn"]) != 0) & (np.diff(draws["sampler"]) == 0)) + 1
 
 
 def _phases(draws: Draws, bits: RandomBits) -> Ints:
-    """Spread each lane's draws evenly over the time from 0 to 1, pass after pass, and cut it where a pass ends."""
+    """Spread each sampler's draws evenly over the time from 0 to 1, pass after pass, and cut it where a pass ends."""
     if not len(ends := _pass_ends(draws)):
         return np.zeros(len(draws), np.int64)
-    lanes, counts = draws["lane"], np.bincount(draws["lane"])
-    firsts = running_totals(counts)[lanes]
-    cuts = np.unique((ends - firsts[ends]) / counts[lanes[ends]])
+    samplers, counts = draws["sampler"], np.bincount(draws["sampler"])
+    firsts = running_totals(counts)[samplers]
+    cuts = np.unique((ends - firsts[ends]) / counts[samplers[ends]])
     if len(cuts) >= _MOST_PHASES:
         cuts = cuts[np.arange(1, _MOST_PHASES) * len(cuts) // _MOST_PHASES]
     passes = np.searchsorted(np.union1d(ends, firsts), np.arange(len(draws)), "right")
     turns = np.empty(len(draws), np.int64)
     turns[sorted_order(passes, bits)] = np.arange(len(draws))
     within_turn = (2 * (bits.random_raw(len(draws)) >> np.uint64(48)) + 1) / 2**17
-    phases: Ints = np.searchsorted(cuts, (turns - firsts + within_turn) / counts[lanes])
+    phases: Ints = np.searchsorted(cuts, (turns - firsts + within_turn) / counts[samplers])
     return phases

@@ -1,7 +1,6 @@
 """The data as the DataModule's settings describe it. Nothing here knows of ranks or of a Trainer."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal
@@ -11,12 +10,10 @@ from mm_datamodule.batching.label_logits import LabelLogits
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder
 from mm_datamodule.encoding.options import exact_tokens_for
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.index.build import build_index
 from mm_datamodule.index.fitting import LengthRules
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.index.noticed import NoticeLog
 from mm_datamodule.index.selection import Selection, select_rows
-from mm_datamodule.index.table import store_lines
 from mm_datamodule.mixture import DatasetSpec, Registry, Share, resolve_mixture
 from mm_datamodule.model.trees import check_shareable
 from mm_datamodule.planning import PlanSettings, longest_sample
@@ -74,7 +71,7 @@ class ConfiguredData:
         return self.settings.batching == "stream" and split != "predict"
 
     def selection(self, split: Split) -> Selection:
-        """Return the rows that a split takes. Its files are opened afresh, so that edits are noticed."""
+        """Return a split's rows, before any are held out. Its files are opened afresh, so that edits are noticed."""
         settings = self.settings
         if not settings.has(split):
             names = {"train": "mixture", "val": "val_mixture or val_fraction"}.get(split, f"{split}_mixture")
@@ -83,12 +80,11 @@ class ConfiguredData:
         mixtures = self._resolve("train" if held_out else split, written_order=split != "train" or not settings.shuffle)
         specs = {term.dataset.name: term.dataset for _, shares in mixtures for share in shares for term in share.terms}
         datasets = {name: self.open_dataset(spec, split) for name, spec in specs.items()}
-        (_, shares), *schedule = mixtures
-        if held_out:
-            return select_rows(shares, datasets, settings.val_fraction, "held_out")
-        if split == "train":
-            return select_rows(shares, datasets, settings.val_fraction, schedule=schedule)
-        return select_rows(shares, datasets, take="each_once")
+        if settings.val_fraction and split in ("train", "val"):
+            for name in (name for name, dataset in datasets.items() if dataset.source.iterable):
+                raise ConfigError(f"val_fraction cannot hold rows out of the iterable {name!r}. Use val_mixture.")
+        selection = select_rows(mixtures, datasets)
+        return selection if split == "train" else selection.each_once(whole=held_out)
 
     def _resolve(self, split: Split, *, written_order: bool) -> list[tuple[int, list[Share]]]:
         written = [(0, self.settings.mixtures[split]), *(self.settings.schedule if split == "train" else ())]
@@ -97,18 +93,6 @@ class ConfiguredData:
             (step, resolve_mixture(mixture, self.registry, written_order=written_order, beside=beside))
             for step, mixture in written
         ]
-
-    def build_indexes(self, split: Split) -> None:
-        selection = self.selection(split)
-        if not self.streams(split):
-            for dataset in selection.datasets:
-                build_index(dataset, self.settings.cache_dir)
-            self.sort_rows(split, selection)
-
-    def sort_rows(self, split: Split, selection: Selection) -> None:
-        """Put the lines of the large datasets into the cache, since that takes long too."""
-        with suppress(ConfigError):  # opening the split raises it, and says so to all ranks
-            store_lines(selection, self.settings.cache_dir, self.length_rules(split), self.plan_settings(split))
 
     def length_rules(self, split: Split) -> LengthRules:
         plan = self.plan_settings(split)

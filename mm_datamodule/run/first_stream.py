@@ -10,8 +10,8 @@ from itertools import takewhile
 import numpy as np
 
 from mm_datamodule.index.selection import SelectedShare, Selection
+from mm_datamodule.migrations.first_planner import FirstPlanner, Group, SampleSizes
 from mm_datamodule.planning import PlanSettings
-from mm_datamodule.planning.first import FirstPlanner, Group, SampleSizes
 from mm_datamodule.storage.digests import digest
 
 
@@ -34,9 +34,7 @@ class FirstDraws:
                 numbers.append(np.full(len(rows[-1]), part.dataset, np.int32))
                 count += len(rows[-1])
             if count > start or share.weight is not None:
-                groups.append(
-                    Group(name=share.name, start=start, stop=count, weight=share.weight, repeats=share.repeats)
-                )
+                groups.append(Group(name=share.name, start=start, stop=count, weight=share.weight))
         if not count:
             return numbers[0], rows[0]
         ones = np.ones(count, np.int32)
@@ -47,7 +45,7 @@ class FirstDraws:
 
 def first_mixture_digest(selection: Selection) -> str:
     taken = [
-        (share.weight, part.dataset, part.repeats * share.repeats, part.rows is None or int(part.rows.array().sum()))
+        (share.weight, part.dataset, part.repeats, part.rows is None or int(part.rows.array().sum()))
         for share in selection.shares
         for part in share.parts
     ]

@@ -1,15 +1,20 @@
 """One use of the DataModule, by a Trainer or by a plain loop: its open splits and its position."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from mm_datamodule.batching.loss_use import LossUse
+from mm_datamodule.errors import UserError
+from mm_datamodule.index.build import build_index
+from mm_datamodule.index.derived import is_stored
 from mm_datamodule.index.noticed import noticed_in
-from mm_datamodule.index.row_lists import SavedRows
 from mm_datamodule.run.configured_data import ConfiguredData
 from mm_datamodule.run.launch import Launch
 from mm_datamodule.run.planned_split import PlannedSplit
+from mm_datamodule.run.progress import Progress
 from mm_datamodule.run.ranks import is_first_process, on_all_ranks
 from mm_datamodule.run.serving import ProcessorExport
 from mm_datamodule.run.settings import Split
@@ -57,20 +62,51 @@ class Run:
     loss_use: LossUse = field(default_factory=LossUse)  # of the training batches
     announce: Callable[[str], None] = print  # gets the summary of the training data
     splits: dict[Split, PlannedSplit | StreamedSplit] = field(default_factory=dict)  # those that are ready to be loaded
+    earlier: Progress | None = None  # that of a checkpoint, which says what is held out
+    was_changed = False  # whether a resume has changed or restarted the data
 
-    def open(self, name: Split, left_out: SavedRows | None = None) -> PlannedSplit | StreamedSplit:
+    def open(self, name: Split) -> PlannedSplit | StreamedSplit:
         """Open a split afresh, in this process alone and without checking it."""
-        if self.configured.streams(name):
-            return StreamedSplit(self.configured, name, self.launch)
-        return PlannedSplit(self.configured, name, self.launch, left_out or {})
+        kind = StreamedSplit if self.configured.streams(name) else PlannedSplit
+        is_held_out = name == "val" and self.configured.settings.val_fraction > 0
+        return kind(self.configured, name, self.launch, self.earlier if is_held_out else None)
+
+    def prepare(self, name: Split) -> None:
+        """Do ahead, into the cache, what would take long at setup. The ranks then find it there."""
+        split = self.open(name)
+        is_planned = isinstance(split, PlannedSplit)
+        for dataset in split.datasets if is_planned or split.holds_rows_out else ():
+            build_index(dataset, split.settings.cache_dir)
+        if name == "train" and is_planned and split.settings.has("test") and not split.settings.allow_overlap:
+            self.prepare("test")  # training leaves its rows out
+        if is_planned and is_stored(split.datasets) and all(dataset.source.key for dataset in split.datasets):
+            with suppress(UserError):  # opening the split raises it, and says so to all ranks
+                split.steps_in(0)
+
+    def resume_at(self, epoch: int, step: int, total_steps: int) -> None:
+        """If a change of the data has left nothing of the epoch, go on with the next."""
+        if step and step >= (self.split("train").trained_in(epoch) or math.inf):
+            epoch, step = epoch + 1, 0
+        self.position.resume_at(epoch, step, total_steps)
+
+    def go_on_with(self, train: PlannedSplit | StreamedSplit) -> None:
+        """Replace the training data, and with it the rows that are held out."""
+        self.splits["train"] = train
+        if train.holds_rows_out:
+            self.hold_out_as_in(train.progress)
+
+    def hold_out_as_in(self, progress: Progress) -> None:
+        self.earlier = progress
+        if (val := self.splits.get("val")) is not None and val.holds_rows_out:
+            self.splits["val"] = val.reopened(progress)
 
     def split(self, name: Split) -> PlannedSplit | StreamedSplit:
         """Return a split that is ready to be loaded. The first call opens it, and all ranks must make that together."""
         if name not in self.splits:
             self.splits[name] = split = on_all_ranks(lambda: self.open(name).check(), _to_agree_on)
             if isinstance(split, PlannedSplit) and is_first_process():  # a stream reports them as it meets them
-                for dataset, census in zip(split.datasets, split.table.censuses, strict=True):
-                    self.configured.notice_log.say(dataset.name, noticed_in(dataset, census.notices), self.announce)
+                for dataset, statistics in zip(split.datasets, split.index.statistics, strict=True):
+                    self.configured.notice_log.say(dataset.name, noticed_in(dataset, statistics.notices), self.announce)
             if name == "train":
                 self.announce(split.summary())
         return self.splits[name]
@@ -86,7 +122,7 @@ class Run:
         """Return the total steps, if known. Lightning's estimate is wrong if earlier epochs had another length."""
         train, position = self.split("train"), self.position
         if isinstance(train, PlannedSplit):
-            to_come = train.course.total_before(max(epochs, position.epoch)) - train.course.total_before(position.epoch)
+            to_come = train.plans.total_before(max(epochs, position.epoch)) - train.plans.total_before(position.epoch)
         elif train.step_limit is None:
             return None
         else:
@@ -95,8 +131,8 @@ class Run:
 
 
 def _to_agree_on(split: OpenSplit) -> dict[str, object]:
-    facts = split.settings.ordering | {"global_batch_size": split.accumulation, "the mixture": split.mixture_digest}
-    # A stream is sharded over all ranks' workers, and nodes with unlike cores get unlike numbers of them by default.
-    if isinstance(split, StreamedSplit):
-        facts |= {"num_workers": split.workers} | split.encoding_settings
-    return facts | {f"the rows of {name!r}": digest for name, digest in split.digests.items()}
+    facts = split.ordering | {"global_batch_size": split.accumulation, "the mixture": split.mixture_digest}
+    facts |= {f"the {what} of {name!r}": own[what] for name, own in split.digests.items() for what in own}
+    if isinstance(split, PlannedSplit):  # it also follows the rows that are held out, and those that evaluation has
+        facts["the rows that they use"] = split.plans.first.key
+    return facts

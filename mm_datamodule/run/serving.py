@@ -75,13 +75,13 @@ def _media_in(train: OpenSplit) -> Iterator[tuple[MediaKind, Counter[str], list[
     for kind in MEDIA_KINDS:
         counts: Counter[str] = Counter()
         examples: list[Example] = []
-        if isinstance(train, PlannedSplit) and len(samples := train.table.notable_with(kind)):
-            table = train.table
-            for dataset, census in zip(table.datasets, table.censuses, strict=True):
-                counts += Counter({dataset.name: census.with_media[kind]})
+        if isinstance(train, PlannedSplit) and len(samples := train.index.notable_with(kind)):
+            index = train.index
+            for dataset, statistics in zip(index.datasets, index.statistics, strict=True):
+                counts += Counter({dataset.name: statistics.with_media[kind]})
             places = [int(samples["media_tokens"].argmax()), *_spread(len(samples), _SAMPLES_OF_A_KIND)]
             for key in keys_of(samples[np.unique(places)]):
-                dataset = table.datasets[key.dataset]
+                dataset = index.datasets[key.dataset]
                 examples += _examples(dataset, [(key.row, result_or_error(dataset.source.read, key.row))], kind)
         for dataset, rows in streamed:
             if found := _examples(dataset, rows, kind):

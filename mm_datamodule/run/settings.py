@@ -48,9 +48,11 @@ _THAT_ORDER_THE_DATA = (
     "samples_per_epoch",
     "overlong",
     "val_fraction",
+    "share_prefixes",
+    "objective",
+    "mixture_schedule",
+    "allow_overlap",
 )
-# These order it too, but release 0.1.0's states lack them.
-NAMED_IF_SET = {"share_prefixes": False, "objective": "sft", "mixture_schedule": "unset"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,7 @@ class Settings:
     mixtures: dict[Split, Mixture]
     schedule: tuple[tuple[int, Mixture], ...]  # later training mixtures, each with its first step
     val_fraction: float
+    allow_overlap: bool
     image: ImageBudget
     video: VideoBudget
     max_length: int
@@ -139,8 +142,7 @@ class Settings:
     @property
     def ordering(self) -> dict[str, Any]:
         """The settings that decide which samples make up each step."""
-        later = [name for name, default in NAMED_IF_SET.items() if getattr(self, name) != default]
-        return {name: getattr(self, name) for name in (*_THAT_ORDER_THE_DATA, *later)}
+        return {name: getattr(self, name) for name in _THAT_ORDER_THE_DATA}
 
     def has(self, split: Split) -> bool:
         return split in self.mixtures or (split == "val" and self.val_fraction > 0)

@@ -1,35 +1,97 @@
 """What training, validation, test and prediction data have in common once they are open."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from mm_datamodule.index.build import build_index
 from mm_datamodule.index.cache import report_path
+from mm_datamodule.index.filtered import IndexedDataset
+from mm_datamodule.index.hold_out import hold_out
+from mm_datamodule.index.selection import Selection
 from mm_datamodule.index.workers import usable_cores
 from mm_datamodule.run.configured_data import ConfiguredData
+from mm_datamodule.run.edits import follow_edits
 from mm_datamodule.run.launch import Launch
+from mm_datamodule.run.progress import Progress
 from mm_datamodule.run.settings import Split
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.conversation import MediaKind
+from mm_datamodule.types.counts import Mask
+from mm_datamodule.types.text import unsigned
 
 _MOST_DEFAULT_WORKERS = 8
+
+
+def saved_progress(state: Mapping[str, Any], counts: str = "now") -> Progress | None:
+    """Return a state's progress "now", or what its plan "began" from. A stream has one only to hold rows out."""
+    return Progress.read(state["rows"], state[counts]) if "rows" in state else None
 
 
 class OpenSplit(ABC):
     """One split of one run. Training and `inspect` both ask this object, so they cannot disagree."""
 
-    planner: int  # the version of its order
+    is_replanned = False  # whether it goes on from a checkpoint with another plan than the checkpoint's
 
-    def __init__(self, configured: ConfiguredData, name: Split, launch: Launch) -> None:
+    def __init__(
+        self,
+        configured: ConfiguredData,
+        name: Split,
+        launch: Launch,
+        earlier: Progress | None = None,
+        *,
+        written: Selection | None = None,
+        indexed: Sequence[IndexedDataset] | None = None,
+    ) -> None:
+        """`earlier` is the training's progress so far. `written` and `indexed` spare opening the datasets again."""
         self.configured, self.name, self.launch = configured, name, launch
         self.settings, self.ranks = configured.settings, launch.ranks
-        self.selection = configured.selection(name)
-        self.datasets = self.selection.datasets
+        self._written, self._indexed = written or configured.selection(name), indexed
+        self._earlier, self.datasets = earlier or Progress(), self._written.datasets
+        self.holds_rows_out = self.settings.val_fraction > 0 and name in ("train", "val")
         self.seed = self.settings.seed if name == "train" else 0
         default_workers = min(max(usable_cores() // self.ranks.sharing_cores, 1), _MOST_DEFAULT_WORKERS)
         self.workers = default_workers if self.settings.num_workers is None else self.settings.num_workers
+
+    def reopened(self, progress: Progress) -> Self:
+        """Return the same data, as it goes on from this progress."""
+        return type(self)(
+            self.configured, self.name, self.launch, progress, written=self._written, indexed=self._indexed
+        )
+
+    @property
+    def indexed(self) -> Sequence[IndexedDataset]:
+        """A stream needs an index only to hold rows out."""
+        if self._indexed is None:
+            if self.launch.trainers_epoch is None:  # a Trainer has already done this, in prepare_data
+                for dataset in self.datasets:
+                    build_index(dataset, self.settings.cache_dir)
+            self._indexed = [IndexedDataset(dataset, self.settings.cache_dir) for dataset in self.datasets]
+        return self._indexed
+
+    @cached_property
+    def progress(self) -> Progress:
+        """The training's progress as this split begins, for the rows as they are now, with each on its side."""
+        progress, fraction = follow_edits(self._earlier, self.indexed), self.settings.val_fraction * self.holds_rows_out
+        own, others = progress.datasets[: len(self.datasets)], progress.datasets[len(self.datasets) :]
+        held_out = [Mask.empty(dataset.size) for dataset in self.indexed]
+        if fraction:
+            settled = [dataset.sides(same_fraction=fraction == progress.val_fraction) for dataset in own]
+            held_out = hold_out(self.indexed, fraction, settled, self.settings.cache_dir)
+        own = tuple(replace(one, held_out=rows, is_new=None) for one, rows in zip(own, held_out, strict=True))
+        return replace(progress, val_fraction=fraction, datasets=own + others)
+
+    @cached_property
+    def selection(self) -> Selection:
+        if not self.holds_rows_out:
+            return self._written
+        held_out = [dataset.held_out for dataset in self.progress.datasets]
+        return self._written.within(
+            held_out if self.name == "val" else [~rows for rows in held_out[: len(self.datasets)]]
+        )
 
     @abstractmethod
     def checks(self, report: Path | None) -> Iterator[Callable[[], object]]:
@@ -52,8 +114,8 @@ class OpenSplit(ABC):
 
     @property
     @abstractmethod
-    def digests(self) -> dict[str, str]:
-        """A digest of each dataset's rows, by the dataset's name."""
+    def digests(self) -> dict[str, dict[str, str]]:
+        """For each dataset, by name: digests of its rows and the like, under the words that a message has for them."""
 
     @property
     @abstractmethod
@@ -69,20 +131,45 @@ class OpenSplit(ABC):
         """Return the line that is printed as training starts."""
 
     @abstractmethod
-    def saved(self, epoch: int, step: int) -> dict[str, Any]:
+    def saved(self, epoch: int, step: int, total_steps: int) -> dict[str, Any]:
         """Return its own entries in the state of a run that has completed `step` steps of `epoch`."""
 
     @abstractmethod
-    def go_on_from(self, state: Mapping[str, Any]) -> None:
-        """Take over a saved run's order. The digests depend on it, so this comes before they are compared."""
+    def resumed(self, state: Mapping[str, Any]) -> Self:
+        """Return the split with which a saved run goes on, if its data is the same."""
 
     @abstractmethod
-    def start_afresh(self) -> None:
-        """Undo `go_on_from`."""
+    def continued(self, state: Mapping[str, Any]) -> Self:
+        """Return the split with which a saved run goes on, if its data has changed."""
 
-    def plan_digest(self, epoch: int, step: int) -> str:
-        """Return a digest of the plan at a step, if there is a plan."""
-        return ""
+    def outlook(self) -> list[str]:
+        """Return some sentences on what a replanned run goes on with."""
+        return []
+
+    def set_up_like(self, state: Mapping[str, Any]) -> Self:
+        """Return the split with any of a saved run's settings that the user has left to us."""
+        return self
+
+    def mended_since(self, state: Mapping[str, Any]) -> set[str]:
+        """Return the datasets that differ from a saved run's only in that some media have become readable."""
+        return set()
+
+    def step_limit_like(self, state: Mapping[str, Any]) -> int | None:
+        """Return the `step_limit` that a saved run would have under this launch."""
+        return self.step_limit
+
+    def steps_in(self, epoch: int) -> int | None:
+        """Return how many steps an epoch has, if that is known ahead."""
+        return None
+
+    def trained_in(self, epoch: int) -> int | None:
+        """Return those of them that `limit_train_batches` leaves."""
+        return self.step_limit
+
+    @property
+    def ordering(self) -> dict[str, Any]:
+        """The settings that decide which samples make up each step, under the names that a user knows."""
+        return self.settings.ordering
 
     @property
     def has_weights(self) -> bool:
@@ -127,4 +214,4 @@ class OpenSplit(ABC):
         return self.load_failures
 
     def _listing(self, *identity: str) -> Path:
-        return report_path(self.settings.cache_dir, f"{self.name}-{digest(*identity, length=12)}.jsonl")
+        return report_path(self.settings.cache_dir, f"{self.name}-{digest(*map(unsigned, identity), length=12)}.jsonl")

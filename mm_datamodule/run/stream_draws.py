@@ -18,7 +18,7 @@ from mm_datamodule.mixture import RowSet
 from mm_datamodule.planning import PlanSettings
 from mm_datamodule.planning.arrays import Ints
 from mm_datamodule.planning.order import shuffled
-from mm_datamodule.planning.rates import Claim, apportion
+from mm_datamodule.planning.rates import ShareSize, apportion
 from mm_datamodule.storage.digests import digest
 
 _MOST_DRAWS = 2**62
@@ -67,11 +67,11 @@ class Draws:
         self._shuffle = settings.shuffle
         shares = [share for share in shares if share.weight is not None or _size(_sequence(share))]
         sequences = [_sequence(share) for share in shares]
-        claims = [
-            Claim(name=share.name, weight=share.weight, samples=_size(sequence), total=_size(sequence))
+        sizes = [
+            ShareSize(name=share.name, weight=share.weight, samples=_size(sequence), total=_size(sequence))
             for share, sequence in zip(shares, sequences, strict=True)
         ]
-        self._counts = apportion(claims, settings) if claims else []
+        self._counts = apportion(sizes, settings) if sizes else []
         self.size = sum(self._counts)
         # A sequence of `a*1000` would give some rows twice before others have come once, unless it is taken whole.
         counted = zip(sequences, self._counts, strict=True)
@@ -128,7 +128,7 @@ def _place(draw: int, draws: int, size: int, epoch: int) -> int:
 
 def _sequence(share: SelectedShare) -> list[_Span]:
     return [
-        _Span(part.dataset, rows, times * part.repeats * share.repeats)
+        _Span(part.dataset, rows, times * part.repeats)
         for part in share.parts
         for rows, times in part.numbered.layers()
         if rows.count

@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from mm_datamodule.encoding.families import Family
 from mm_datamodule.errors import DataError
 from mm_datamodule.index.measure import OpenDataset
-from mm_datamodule.index.selection import Part, as_listed
+from mm_datamodule.index.selection import Part, Selection
 from mm_datamodule.run.bookmark import Bookmark
 from mm_datamodule.run.first_stream import FirstDraws, first_mixture_digest
-from mm_datamodule.run.split import OpenSplit
+from mm_datamodule.run.progress import Progress
+from mm_datamodule.run.split import OpenSplit, saved_progress
 from mm_datamodule.run.stream_draws import Draws
 from mm_datamodule.run.stream_rows import RowStream
 from mm_datamodule.storage.digests import digest
@@ -40,7 +42,7 @@ class StreamedSplit(OpenSplit):
     def rows(self) -> RowStream:
         settings = self.configured.plan_settings(self.name)
         if self.planner == 1:
-            return RowStream(as_listed(self.selection, settings.samples_per_epoch), settings, FirstDraws)
+            return RowStream(self.selection, settings, FirstDraws)
         return RowStream(self.selection, settings, Draws)
 
     @property
@@ -49,19 +51,16 @@ class StreamedSplit(OpenSplit):
         return tuple(rules.modalities) if isinstance(rules, Family) else ()
 
     @cached_property
-    def digests(self) -> dict[str, str]:
-        return {dataset.name: digest(repr(self._identity(dataset))) for dataset in self.datasets}
+    def digests(self) -> dict[str, dict[str, str]]:
+        return {dataset.name: {"rows": digest(repr(self._identity(dataset)))} for dataset in self.datasets}
 
-    @cached_property
+    @property
     def mixture_digest(self) -> str:
-        if self.planner == 1:
-            return first_mixture_digest(self.selection)
-        taken = [
-            (share.weight, part.dataset, part.repeats * share.repeats, _subset(part))
-            for share in self.selection.shares
-            for part in share.parts
-        ]
-        return digest(repr(taken))
+        return _digest_of(self._written)
+
+    @property
+    def selected_digest(self) -> str:
+        return first_mixture_digest(self.selection) if self.planner == 1 else _digest_of(self.selection)
 
     @cached_property
     def encoding_settings(self) -> dict[str, Any]:
@@ -87,25 +86,38 @@ class StreamedSplit(OpenSplit):
             "media_tokens' fingerprint": _fingerprint(repr(counts)) if (counts := family.some_counts()) else None,
         }
 
-    def saved(self, epoch: int, step: int) -> dict[str, Any]:
+    @property
+    def ordering(self) -> dict[str, Any]:
+        """A stream is sharded over all ranks' workers, and nodes with unlike cores get unlike numbers by default."""
+        return super().ordering | {"ranks": self.ranks.count, "num_workers": self.workers} | self.encoding_settings
+
+    def saved(self, epoch: int, step: int, total_steps: int) -> dict[str, Any]:
         """Return the stream's entries in the state of a run that has completed `step` steps of `epoch`.
 
         The bookmark is an earlier step's, which every rank has whether or not it has read ahead. No rank is asked.
         """
-        return {"bookmark": self.bookmark(epoch, step - 1)}
+        entries = {"planner": self.planner, "bookmark": self.bookmark(epoch, step - 1)}
+        if not self.holds_rows_out:
+            return entries
+        sides = replace(self.progress, total_steps=total_steps)
+        datasets = tuple(replace(one, has_counted_all=False) for one in sides.datasets)
+        return entries | {"rows": sides.plain_rows(), "now": replace(sides, datasets=datasets).plain_counts()}
 
-    def go_on_from(self, state: Mapping[str, Any]) -> None:
-        """Also take over its bookmark, and its number of workers unless the user has set one."""
-        workers = state["settings"].get("num_workers", self.workers)
-        if self.settings.num_workers is None and workers != self.workers:
-            self.workers = workers
-            vars(self).pop("digests", None)
-        self._use_planner(1 if state["planner"] == 1 else STREAM_VERSION)
-        self._bookmarks = (state["bookmark"],) if state.get("bookmark") else ()
+    def set_up_like(self, state: Mapping[str, Any]) -> Self:
+        """Take over its order, and its number of workers unless the user has set one."""
+        split = self.reopened(saved_progress(state) or Progress())
+        split.planner = state.get("planner", STREAM_VERSION)
+        if self.settings.num_workers is None:
+            split.workers = state["settings"].get("num_workers", self.workers)
+        return split
 
-    def start_afresh(self) -> None:
-        self._use_planner(STREAM_VERSION)
-        self._bookmarks = ()
+    def resumed(self, state: Mapping[str, Any]) -> Self:
+        split = self.set_up_like(state)
+        split._bookmarks = (state["bookmark"],) if state.get("bookmark") else ()
+        return split
+
+    def continued(self, state: Mapping[str, Any]) -> Self:
+        raise NotImplementedError('The settings refuse on_changed_data="continue" for a stream.')
 
     def bookmark(self, epoch: int, step: int) -> Bookmark | None:
         """Return the latest bookmark that is not past this step."""
@@ -122,12 +134,6 @@ class StreamedSplit(OpenSplit):
     def summary(self) -> str:
         return "The data is streamed, so the steps of an epoch are not known ahead."
 
-    def _use_planner(self, version: int) -> None:
-        if version != self.planner:
-            self.planner = version
-            vars(self).pop("rows", None)
-            vars(self).pop("mixture_digest", None)
-
     def _identity(self, dataset: OpenDataset) -> object:
         """Return what must be the same on every rank. Workers take turns at an iterable's rows, so those count."""
         if not dataset.source.iterable:
@@ -141,6 +147,13 @@ class StreamedSplit(OpenSplit):
                 "Seed its generator, or shuffle with the global ones, which are seeded for it."
             )
         return layouts
+
+
+def _digest_of(selection: Selection) -> str:
+    shares = selection.shares
+    return digest(
+        repr([(one.weight, part.dataset, part.repeats, _subset(part)) for one in shares for part in one.parts])
+    )
 
 
 def _subset(part: Part) -> tuple[int, bool] | None:

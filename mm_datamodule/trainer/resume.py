@@ -8,10 +8,12 @@ from typing import Any, Self
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from mm_datamodule.errors import DataError
+from mm_datamodule.migrations.data_state import migrate_state
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.ranks import on_all_ranks
 from mm_datamodule.run.run import Run
-from mm_datamodule.run.state import LEFT_OUT_KEY, find_state, follow, left_out, restart, restore, start_afresh
+from mm_datamodule.run.split import saved_progress
+from mm_datamodule.run.state import find_state, follow, make_state, restart, restore, start_afresh
 from mm_datamodule.trainer.lightning_internals import (
     Undo,
     correct_step_estimate,
@@ -96,22 +98,20 @@ class ResumeCallback(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning reads a loader's length only once, and would cut a longer epoch short without a word.
         train, epoch = self.run.split("train"), trainer.current_epoch
-        if isinstance(train, PlannedSplit) and train.course.steps_in(epoch + 1) != train.course.steps_in(epoch):
+        if train.steps_in(epoch + 1) != train.steps_in(epoch):
             self._adjust(trainer, epoch + 1)
             self._adjustments.callback(renew_train_loader(trainer))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._weights_are_ahead:
             raise DataError(f"{_HALF_A_STEP} Save in on_train_batch_end.")
-        if rows := left_out(self.run):
-            checkpoint[LEFT_OUT_KEY] = rows
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
         summarised = self.run.split("train").steps
         if state := find_state(checkpoint):
-            self._plan_on_all_ranks(lambda: restore(self.run, state, checkpoint.get(LEFT_OUT_KEY, {})))
+            self._plan_on_all_ranks(lambda: restore(self.run, migrate_state(state, self.run, checkpoint)))
         else:
             reason = "It was not saved with a MultimodalDataModule's position."
             self._plan_on_all_ranks(lambda: restart(self.run, [reason], checkpoint["epoch"], checkpoint["global_step"]))
@@ -123,7 +123,7 @@ class ResumeCallback(Callback):
     def _correct_summary(self, summarised: int | None) -> None:
         """Setup has printed the steps of an epoch, before Lightning showed that there is a checkpoint."""
         train, epoch = self.run.split("train"), self.run.position.epoch
-        if isinstance(train, PlannedSplit) and (steps := train.course.steps_in(epoch)) != summarised:
+        if (steps := train.steps_in(epoch)) is not None and steps != summarised:
             self.run.announce(
                 f"The summary above is of a run that starts afresh. This one goes on in epoch {epoch}, which has "
                 f"{counted(steps, 'step')}."
@@ -135,15 +135,15 @@ class ResumeCallback(Callback):
         if trainer.current_epoch + earlier._has_failed >= stood.epoch and follow(self.run, earlier.run):
             realign_running_fit_loop(trainer, self.run.position)
         else:
-            start_afresh(self.run, trainer.current_epoch, stood.total_steps)
+            start_afresh(self.run, trainer.current_epoch, stood.total_steps, saved_progress(make_state(earlier.run)))
 
     def _plan_on_all_ranks(self, plan: Callable[[], None]) -> None:
-        """Nodes may have caches of their own, so one rank alone may fail, or find that a dataset must start afresh."""
+        """Nodes may have caches of their own, so one rank alone may fail, or plan other steps."""
 
         def attempt() -> dict[str, object]:
             plan()
             train, position = self.run.split("train"), self.run.position
-            coming = train.course.digest(position.epoch, position.step) if isinstance(train, PlannedSplit) else ""
+            coming = train.plans.digest(position.epoch, position.step) if isinstance(train, PlannedSplit) else ""
             return {"the steps that they go on with": (position.epoch, position.step, train.steps, coming)}
 
         on_all_ranks(attempt, dict)
@@ -151,10 +151,11 @@ class ResumeCallback(Callback):
     def _adjust(self, trainer: Any, epoch: int) -> None:
         """Fit to the coming epoch what Lightning takes to be the same in all."""
         self._adjustments.close()
-        if not isinstance(train := self.run.split("train"), PlannedSplit) or train.has_one_length:
+        if not isinstance(train := self.run.split("train"), PlannedSplit):
             return
-        self._adjustments.callback(correct_step_estimate(trainer, self.run.steps_by_the_end_of))
-        interval, batches = trainer.val_check_interval, train.course.trained_in(epoch) * train.batches_per_step
+        if not train.has_one_length:
+            self._adjustments.callback(correct_step_estimate(trainer, self.run.steps_by_the_end_of))
+        interval, batches = trainer.val_check_interval, train.trained_in(epoch) * train.batches_per_step
         if isinstance(interval, int) and interval > batches and trainer.check_val_every_n_epoch is not None:
             trainer.val_check_interval = batches  # Lightning would raise, so this epoch is validated at its end
             self._adjustments.callback(setattr, trainer, "val_check_interval", interval)

@@ -47,7 +47,7 @@ def test_the_last_shard_leaves_a_run_with_a_schedule_nothing_to_write(command, m
     before, data = files_in("cache"), MultimodalDataModule(**settings)
     data.prepare_data()
     assert list(data.train_dataloader()) and list(data.val_dataloader())
-    assert files_in("cache") == before and any(path.name.startswith("lines-") for path in before)
+    assert files_in("cache") == before and any(path.name.startswith("groups-") for path in before)
 
 
 def test_clear_removes_all_that_was_written_and_nothing_else(command, monkeypatch):

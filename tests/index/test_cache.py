@@ -87,7 +87,9 @@ def test_the_cache_holds_no_pickle_and_a_damaged_one_is_rebuilt(tmp_path):
 def _index_until_killed(rows):
     save, saved = ArrayWriter.finish, []
 
-    def save_two(writer, notes):
+    def save_two(writer, notes=None):
+        if not isinstance(notes, dict) or "has_video" not in notes:  # it is no chunk of the index
+            return save(writer, notes)
         if len(saved) == 2:
             os.kill(os.getpid(), signal.SIGKILL)
         saved.append(save(writer, notes))
@@ -108,7 +110,9 @@ def test_indexing_goes_on_from_its_finished_chunks_after_a_kill(tmp_path, measur
 def test_a_full_disk_is_named_and_leaves_the_cache_usable(tmp_path, measured, monkeypatch):
     rows, finish, calls = write_numbered(tmp_path / "rows.jsonl", range(768)), ArrayWriter.finish, []
 
-    def fill_up(writer, notes):
+    def fill_up(writer, notes=None):
+        if not isinstance(notes, dict) or "has_video" not in notes:  # it is no chunk of the index
+            return finish(writer, notes)
         calls.append(finish(writer, notes))
         if len(calls) == 2:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

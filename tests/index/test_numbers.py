@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mm_datamodule.errors import BadSampleError, MediaError
-from mm_datamodule.index.fitting import Fate, LengthRules, fit_rows
-from mm_datamodule.index.marks import Marks
+from mm_datamodule.index.fitting import LengthRules, RowStatus, fit_rows
 from mm_datamodule.index.numbers import MeasuredRow, RowIndex
+from mm_datamodule.index.prefix_hashes import SampleHashes
 from mm_datamodule.index.stored import Outline, StoredIndex
 from mm_datamodule.storage.array_file import ArrayFile, DamagedFileError
 from mm_datamodule.types.layout import Layout
@@ -30,7 +30,7 @@ def random_rows(pairs=False, count=ROWS):
                 labels = ((10, 12), (15, length))[: rng.randint(1, 2)]
                 layouts.append(Layout(length, labels, ((2, rng.randint(3, 9), "audio"),) * rng.randint(0, 1)))
                 digests = np.array([rng.getrandbits(64) for _ in depths], np.uint64)
-                marks.append(Marks(9, depths, depths, digests, rng.randint(9, 19) if pairs and part else None))
+                marks.append(SampleHashes(9, depths, depths, digests, rng.randint(9, 19) if pairs and part else None))
             rows.append(MeasuredRow(number, layouts, marks))
     return rows
 
@@ -57,27 +57,27 @@ def test_an_index_is_the_same_however_it_was_cut_and_joined(tmp_path, pairs):
     on_disk = stored(tmp_path / "a", [index_of(part) for part in (rows[:1], [], rows[1:50], rows[50:])])
     for other in (interleaved, on_disk):
         assert listed(other) == listed(whole)
-        assert dict(other.causes) == {row: str(error) for row, error, _ in rows if isinstance(error, Exception)}
-        assert (other.digest, other.most_parts) == (whole.digest, 2 if pairs else 3)
+        assert dict(other.causes) == {row: str(error) for row, error, *_ in rows if isinstance(error, Exception)}
+        assert other.digests == whole.digests
 
 
 @pytest.mark.parametrize("pairs", [False, True])
 def test_a_block_equals_the_index_of_its_rows_alone(tmp_path, pairs):
     rows, rules = random_rows(pairs), LengthRules(max_length=40, overlong="truncate")
     index = stored(tmp_path / "a", [index_of(rows)])
-    fates = fit_rows(index, ROWS, rules).fates
-    assert {Fate.WHOLE, Fate.CUT, Fate.FILTERED, Fate.BAD} <= set(fates)
+    statuses = fit_rows(index, ROWS, rules).statuses
+    assert {RowStatus.WHOLE, RowStatus.CUT, RowStatus.FILTERED, RowStatus.BAD} <= set(statuses)
     for start, stop in [(0, ROWS), (ROWS, ROWS), *((at, min(at + at % 7, ROWS)) for at in range(ROWS))]:
         alone = index_of([row._replace(number=row.number - start) for row in rows if start <= row.number < stop])
         block = index.block(start, stop)
         assert listed(block) == listed(alone)
-        assert fit_rows(block, stop - start, rules).fates.tolist() == fates[start:stop].tolist()
+        assert fit_rows(block, stop - start, rules).statuses.tolist() == statuses[start:stop].tolist()
 
 
 def test_the_digest_follows_every_number_and_the_bad_rows_but_not_their_causes():
     rows = random_rows(pairs=True)
     index, digests = index_of(rows), []
-    for name in ("samples", "label_spans", "media_spans", "marks", "alike"):
+    for name in ("samples", "label_spans", "media_spans", "prefix_hashes", "alike"):
         for place in range(1, 6):
             changed = getattr(index, name).copy()
             changed.reshape(-1)[-place] += 1

@@ -101,11 +101,9 @@ def test_it_says_where_a_change_alters_an_epochs_length(module, step, mixture, w
     assert f"from {before} to {after} steps" in note if after > before else f"after {after} of its {before} " in note
 
 
-@pytest.mark.parametrize(("mixture", "skewed"), [({"a": 0.5, "c": 0.5}, True), ("a+b", False), ("c", False)])
-def test_it_says_why_the_rest_of_an_epoch_has_other_shares_than_its_mixture(module, mixture, skewed):
-    run = inspect_data(module(mixture_schedule=[{"step": 8, "mixture": mixture}]), max_epochs=2).run
-    _, rest, whole = (stage.shares["a"] for stage in run.stages)
-    assert (abs(rest - whole) > 0.05) == any("are not those of the new mixture" in note for note in run.notes) == skewed
+def test_the_rest_of_an_epoch_has_the_shares_of_its_new_weights(module):
+    run = inspect_data(module(mixture_schedule=[{"step": 8, "mixture": {"a": 0.5, "c": 0.5}}]), max_epochs=2).run
+    assert [stage.shares["a"] for stage in run.stages[1:]] == pytest.approx([0.5, 0.5], abs=0.02)
     assert run.title().endswith("steps in 2 epochs, ended by max_epochs")
 
 
@@ -163,13 +161,13 @@ def test_a_long_epoch_has_exact_totals_and_no_second_index_unasked(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("limit", "flags"), [("_MOST_READ", {}), ("_MOST_LIMITED_EPOCHS", {"limit_train_batches": 20})]
+    ("limit", "flags"), [("_MOST_READ", {}), ("_MOST_EPOCHS_READ", {"limit_train_batches": 20})]
 )
 def test_what_is_estimated_is_close_and_says_so(module, monkeypatch, limit, flags):
     exact = inspect_data(module(), max_steps=95, **flags).run
     monkeypatch.setattr(f"mm_datamodule.inspection.totals.{limit}", 4)
     rough = inspect_data(module(), max_steps=95, **flags).run
-    assert "tokens" in rough.estimated and ("samples" in rough.estimated) == bool(flags) and rough.notes
+    assert "tokens" in rough.estimated and not exact.estimated and rough.notes
     for one, other in zip(exact.datasets, rough.datasets, strict=True):
         assert other.tokens == pytest.approx(one.tokens, rel=0.2)
-        assert other.samples == pytest.approx(one.samples, rel=0.2 * bool(flags))
+        assert other.samples == pytest.approx(one.samples, rel=0.2)

@@ -128,7 +128,7 @@ def test_a_checkpoint_at_the_end_of_a_restarted_epoch_places_that_epochs_steps(m
 @pytest.mark.filterwarnings("ignore:The data has changed")
 def test_every_step_since_a_change_is_shown_from_a_checkpoint_before_or_after_it(module, tmp_path):
     before, after = tmp_path / "before.ckpt", tmp_path / "after.ckpt"
-    changed = dict(mixture="a#50+b*3", max_length=48, mixture_schedule=[{"step": 12, "mixture": "a"}])
+    changed = dict(mixture="a", max_length=48, mixture_schedule=[{"step": 4, "mixture": "a#50+b*3"}])
     fit(module(), max_steps=5).save_checkpoint(before)
     trainer = fit(module(**changed, on_changed_data="continue"), before, max_epochs=2)
     trainer.save_checkpoint(after)
@@ -153,11 +153,12 @@ def test_a_checkpoint_within_a_schedule_tells_of_the_steps_on_both_sides(module,
     assert {step: listed(show_step(data, step, checkpoint=saved)) for step in trained} == trained
 
 
-def test_rows_that_were_edited_since_the_checkpoint_are_pointed_out(module, tmp_path):
+def test_rows_that_were_edited_since_the_checkpoint_are_refused(module, tmp_path):
     data = module()
     fit(data, max_steps=2).save_checkpoint(saved := tmp_path / "run.ckpt")
     (tmp_path / "b.jsonl").write_text((tmp_path / "b.jsonl").read_text().replace("[200,", "[999,"))
-    assert "'b' have been edited" in show_step(data, 1, checkpoint=saved).notes[0]
+    with pytest.raises(UserError, match="'b' has other rows"):
+        show_step(data, 1, checkpoint=saved)
 
 
 def test_rows_whose_media_failed_in_the_run_are_told_apart(tmp_path, tiny_model):
@@ -169,7 +170,6 @@ def test_rows_whose_media_failed_in_the_run_are_told_apart(tmp_path, tiny_model)
     trainer = quiet_trainer(max_steps=1, callbacks=[batches := Batches()])
     trainer.fit(Plain("qwen2_vl"), datamodule=data)
     trainer.save_checkpoint(saved := tmp_path / "run.ckpt")
-    write_image(tmp_path / "c.png")  # missing in the run, and mended since
     step = show_step(data, 0, checkpoint=saved)
     assert [row.row for row in step.rows if not row.skipped] == [one.row for one in batches.seen[0][1].samples] == [1]
     assert [row.row for row in step.rows if row.skipped] == [2]

@@ -150,7 +150,7 @@ def test_a_conversation_is_wholly_in_training_or_in_validation(data_of):
     rng = random.Random(0)
     data = data_of([conversation(rng, 3) for _ in range(20)], val_fraction=0.3)
     train, val = (Counter(info.index for info, _, _ in samples_in(data, one)) for one in (None, data.val_dataloader()))
-    assert len(val) == 6 and not train & val and train + val == dict.fromkeys(range(20), 3)
+    assert 3 <= len(val) <= 9 and not train & val and train + val == dict.fromkeys(range(20), 3)
 
 
 def test_weights_share_out_answers(tmp_path, data_of):

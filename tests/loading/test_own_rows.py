@@ -165,5 +165,5 @@ def test_a_stream_does_not_resume_under_another_transform(data_of):
     loader = data_of(batching="stream").train_dataloader()
     list(itertools.islice(loader, 2))
     changed = data_of({"transform": lambda row, rng: {"text": "a"}}, batching="stream").train_dataloader()
-    with pytest.raises(DataError, match="Dataset 'rows' is new, or its rows"):
+    with pytest.raises(DataError, match="Dataset 'rows' has other rows"):
         changed.load_state_dict(loader.state_dict())

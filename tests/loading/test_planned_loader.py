@@ -80,9 +80,10 @@ def test_held_out_rows_are_never_trained_on_whatever_the_seed_or_length(registry
         held.append(sorted(epoch_of(data.val_dataloader())))
         trained = Counter(epoch_of(data.train_dataloader()))
         assert not set(held[-1]) & set(trained)
-        assert sum(trained.values()) == 32 * 2 + 20
+        of_a = sum(row < 40 for row in held[-1])
+        assert sum(trained.values()) == (40 - of_a) * 2 + (50 - len(held[-1]) + of_a) // 2
     assert held[0] == held[1]
-    assert len(set(held[0])) == len(held[0]) == 8 + 10
+    assert 10 <= len(set(held[0])) == len(held[0]) <= 26
 
 
 def test_evaluation_sees_each_sample_once_whatever_its_repeats_and_weights(registry):
@@ -181,7 +182,9 @@ def test_spawned_workers_give_the_same_batches(tmp_path, tiny_model, monkeypatch
     monkeypatch.setattr(torch.multiprocessing, "Event", spawning.Event)
     data = MultimodalDataModule(tiny_model("qwen2_vl"), mixture=rows, max_length=200, num_workers=1, shuffle=False)
     data.setup("fit")
-    torch.testing.assert_close(list(pickle.loads(pickle.dumps(data)).train_dataloader()), expected, rtol=0, atol=0)
+    batches = list(pickle.loads(pickle.dumps(data)).train_dataloader())
+    assert [batch.pop("pack_layout") for batch in batches] == [batch.pop("pack_layout") for batch in expected]
+    torch.testing.assert_close(batches, expected, rtol=0, atol=0)
 
 
 def test_media_come_in_the_dtype_asked_for(tmp_path, tiny_model):

@@ -11,6 +11,7 @@ from mm_datamodule import MultimodalDataModule
 from mm_datamodule.datamodule import imagined_run
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.selection import Part, SelectedShare
+from mm_datamodule.migrations.old_data import held_out
 from mm_datamodule.mixture import RowSet
 from mm_datamodule.planning import PlanSettings
 from mm_datamodule.run.stream_draws import Draws
@@ -19,7 +20,7 @@ from tests.rows import ids_in, write_numbered
 
 
 def share(*sets, weight=None, first=0, repeats=1):
-    sets = [RowSet.pool_of(rows) if isinstance(rows, int) else rows for rows in sets]
+    sets = [RowSet(size=rows, count=rows) if isinstance(rows, int) else rows for rows in sets]
     parts = tuple(Part(dataset=first + number, rows=rows, repeats=repeats) for number, rows in enumerate(sets))
     return SelectedShare(name="rows", weight=weight, parts=parts)
 
@@ -78,14 +79,14 @@ def test_any_stretch_of_a_shard_is_as_mixed_as_a_random_draw():
 
 def test_the_order_follows_the_seed_and_the_epoch_and_never_changes():
     """Checkpoints rely on it. If it changes, raise STREAM_VERSION and keep this order for the runs that name it."""
-    shares = share(RowSet.pool_of(5000, 0.1).taking(3000), weight=2), share(70, weight=1, first=1)
+    shares = share(RowSet.of(~held_out(5000, 0.1)).taking(3000), weight=2), share(70, weight=1, first=1)
     assert digest(repr(whole(draws_of(*shares), 1))) == "974892ad45f5dcd0"
     assert whole(draws_of(*shares), 1) not in (whole(draws_of(*shares), 2), whole(draws_of(*shares, seed=1), 1))
 
 
 def test_any_place_of_a_huge_epoch_is_read_in_little_memory():
     tracemalloc.start()
-    draws = draws_of(share(10**9, repeats=1000), share(RowSet.pool_of(3 * 10**6, 0.02), first=1))
+    draws = draws_of(share(10**9, repeats=1000), share(RowSet(size=3 * 10**6, count=2_900_000), first=1))
     rows = list(islice(draws.rows(3, 7, 1000, count(10**9 - 300)), 300))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

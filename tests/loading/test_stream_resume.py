@@ -192,7 +192,7 @@ def test_a_run_of_the_first_release_keeps_its_order_when_it_is_saved_again(tmp_p
     state = loader_of(settings).state_dict()
     assert state["planner"] == 2
     state = {name: value for name, value in state.items() if name not in ("bookmark", "reading")}
-    first = loader_of(settings, state | {"planner": 1, "data": data})
+    first = loader_of(settings, state | {"planner": 1, "data": data, "mm_datamodule": 1})
     taken = list(islice(first, 40))
     second = loader_of(settings, first.state_dict())
     assert digest(repr([ids_in(batch) for batch in (*taken, *second, *second)])) == packs
@@ -201,7 +201,7 @@ def test_a_run_of_the_first_release_keeps_its_order_when_it_is_saved_again(tmp_p
 
 def test_a_restart_leaves_the_old_order_and_the_bookmark_behind(tmp_path):
     settings = dict(mixture=write_numbered(tmp_path / "a.jsonl", range(300)))
-    state = with_states(loader_of(settings))[40][1] | {"planner": 1}
+    state = with_states(loader_of(settings))[40][1] | {"mixture": "another"}
     with pytest.raises(DataError, match="The mixture differs"):
         loader_of(settings, state)
     with pytest.warns(UserWarning, match="starts afresh"):

@@ -22,7 +22,10 @@ def drawn(shares, size=1000):
     rows = Counter()
     for term in (term for share in shares for term in share.terms):
         rows.update(
-            {(term.dataset.name, row): term.repeats for row in term.select(RowSet.pool_of(size)).array().tolist()}
+            {
+                (term.dataset.name, row): term.repeats
+                for row in term.select(RowSet(size=size, count=size)).array().tolist()
+            }
         )
     return rows
 

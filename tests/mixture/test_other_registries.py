@@ -35,7 +35,7 @@ def test_vilas_two_files_load_as_they_are(write):
         system_prompt="Be exact.",
         subset="head",
     )
-    assert (term.repeats, term.select(RowSet.pool_of(10)).array().tolist()) == (2, [0, 1])
+    assert (term.repeats, term.select(RowSet(size=10, count=10)).array().tolist()) == (2, [0, 1])
     with pytest.raises(ConfigError, match="name@tag"):
         resolve_mixture("sliced", registry)
 
@@ -110,7 +110,7 @@ def test_llama_factorys_subset_is_a_hub_configuration(dataset_info, spec_of):
 def test_num_samples_thins_at_random_or_repeats_evenly(dataset_info):
     def rows(count):
         registry = Registry.load(dataset_info(file_name="a.json", num_samples=count))
-        return resolve_mixture("a", registry)[0].terms[0].select(RowSet.pool_of(100)).array()
+        return resolve_mixture("a", registry)[0].terms[0].select(RowSet(size=100, count=100)).array()
 
     assert len(set(rows(10))) == 10 and rows(10).max() > 50
     assert np.bincount(np.bincount(rows(230))).tolist() == [0, 0, 70, 30]

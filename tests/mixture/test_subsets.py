@@ -1,19 +1,18 @@
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mm_datamodule.errors import ConfigError
+from mm_datamodule.migrations.old_data import held_out as held_out_by_number
 from mm_datamodule.mixture import Registry, RowSet, resolve_mixture
 
 
 def held_out(size, fraction):
-    return RowSet.pool_of(size, fraction, validation=True).holds(np.arange(size))
+    return held_out_by_number(size, fraction).array()
 
 
 def select(marks, size, val_fraction=0, path="/data/a.jsonl", **options):
     (share,) = resolve_mixture(f"a{marks}", Registry.load({"a": {"path": path, **options}}))
-    return share.terms[0].select(RowSet.pool_of(size, val_fraction)).array()
+    return share.terms[0].select(RowSet.of(~held_out_by_number(size, val_fraction))).array()
 
 
 def splitmix64(number):
@@ -45,7 +44,7 @@ def test_head_takes_the_first_rows_that_are_not_held_out():
 
 
 def test_more_rows_than_there_are_repeat_evenly():
-    assert sorted(np.bincount(RowSet.pool_of(10).taking(23).array())) == [2] * 7 + [3] * 3
+    assert sorted(np.bincount(RowSet(size=10, count=10).taking(23).array())) == [2] * 7 + [3] * 3
 
 
 def test_choices_spread_over_a_sorted_file_and_are_unrelated():
@@ -53,22 +52,3 @@ def test_choices_spread_over_a_sorted_file_and_are_unrelated():
     for counts in (np.bincount(subset // 10_000), np.bincount(subset % 10), validation.reshape(10, -1).sum(1)):
         assert np.abs(counts - 1000).max() < 120
     assert abs(validation[subset].sum() - 1000) < 120
-
-
-@pytest.mark.parametrize(
-    ("rows", "fraction", "count"),
-    [(100, 0.29, 29), (25, 0.1, 3), (24, 0.1, 2), (5, 0.01, 1), (2, 0.99, 1), (1, 0.5, 0), (0, 0.5, 0), (9, 0, 0)],
-)
-def test_the_nearest_count_is_held_out_but_never_none_or_all(rows, fraction, count):
-    mask = held_out(rows, fraction)
-    assert (mask.shape, mask.dtype, mask.sum()) == ((rows,), bool, count)
-
-
-def test_appending_rows_moves_few_of_the_old_ones():
-    assert (held_out(10_000, 0.1) != held_out(12_000, 0.1)[:10_000]).sum() < 50
-
-
-@pytest.mark.parametrize("fraction", [-0.1, 1, 10, float("nan"), "0.1", True])
-def test_a_wrong_val_fraction_is_refused(fraction):
-    with pytest.raises(ConfigError, match="val_fraction"):
-        held_out(10, fraction)

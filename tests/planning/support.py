@@ -4,12 +4,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from benchmarks.plans import ArrayPlanner, units_of
+from benchmarks.plans import ArrayPlanner, samples_of
 from mm_datamodule.planning import PlanSettings
 
 
-def make_planner(lengths, *, media=None, labels=None, sizes=None, weights=None, kind=ArrayPlanner, **settings):
-    return kind(units_of(np.asarray(lengths), labels, media), PlanSettings(**settings), sizes, weights)
+def make_planner(lengths, *, media=None, labels=None, sizes=None, weights=None, **settings):
+    return ArrayPlanner(samples_of(np.asarray(lengths), labels, media), PlanSettings(**settings), sizes, weights)
 
 
 def plan_workload(workload, **settings):

@@ -60,6 +60,6 @@ def test_the_largest_line_does_not_overflow():
 def test_the_parts_add_up_never_fall_and_grow_by_no_more_than_is_promised(shares, start, more):
     rates = Rates(*zip(*shares, strict=True))
     before, after = np.array(rates.taken(start)), np.array(rates.taken(start + more))
-    assert (before.sum(), sum(rates.taken_in_turn(start))) == (start, start)
+    assert (before.sum(), sum(rates.taken_in_turn(start, start + more, more // 2))) == (start, start + more // 2)
     assert ((before <= after) & (after - before <= rates.taken(more, at_most=True))).all()
-    assert rates.taken_in_turn(3 * rates.epoch_size) == rates.taken(3 * rates.epoch_size)
+    assert rates.taken_in_turn(start, start + more, more) == after.tolist()

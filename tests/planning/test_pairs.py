@@ -5,11 +5,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from mm_datamodule.index.prefix_hashes import hash_pair
 
-from benchmarks.plans import ArrayPlanner
-from mm_datamodule.index.marks import mark_pair
-from mm_datamodule.planning import PlanSettings, PrefixMarks, grow_tree
-from mm_datamodule.planning.lines import SIDE, pair_slots
+from benchmarks.plans import ArrayPlanner, as_pairs, samples_of
+from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
+from mm_datamodule.planning import PlanSettings
 from mm_datamodule.types.layout import Content, Layout
 from tests.planning.support import micro_batches
 
@@ -31,20 +31,17 @@ def planner_of(pairs, settings, share_prefixes):
         ids = np.array(prompt + answer)
         return Layout(len(ids), ((len(prompt), len(ids)),), ()), Content(ids, ())
 
-    marks = [mark_pair([measured(*side) for side in pair], np.zeros(2, bool))[0] for pair in pairs]
+    marks = [hash_pair([measured(*side) for side in pair], np.zeros(2, bool))[0] for pair in pairs]
     lengths = np.array([len(prompt + answer) for pair in pairs for prompt, answer in pair])
     trunks, tree = np.array([own.limit for own in marks]), None
     if share_prefixes:
         depths = np.array([depth for own in marks for depth in own.depths], np.int64)
         owners = np.repeat(np.arange(len(pairs)), [len(own.depths) for own in marks])
         digests = np.concatenate([own.digests for own in marks]).view(np.int64)
-        found = PrefixMarks(samples=owners, depths=depths, media_depths=0 * depths, digests=digests)
-        slots = pair_slots(lengths[::2], lengths[1::2], trunks, settings.separator)
+        found = PrefixHashes(samples=owners, depths=depths, media_depths=0 * depths, digests=digests)
+        slots = lengths[::2] + lengths[1::2] - trunks + settings.separator * (trunks == 0)
         tree = grow_tree(found, slots, trunks, np.arange(len(pairs)))
-    units = np.zeros((len(pairs), 2), SIDE)
-    units["row"], units["part"], units["length"] = np.arange(len(pairs))[:, None], [0, 1], lengths.reshape(-1, 2)
-    units["shared"][:, 1] = trunks
-    return ArrayPlanner(units, settings, tree=tree)
+    return ArrayPlanner(as_pairs(samples_of(lengths), trunks * (settings.batching == "pack")), settings, tree=tree)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import workloads
-from benchmarks.plans import ArrayPlanner, FirstArrayPlanner
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.migrations.old_data import steps_digest
 from mm_datamodule.planning import PLANNER_VERSION, CostModel, PlanSettings, longest_sample
 from tests.planning.support import make_planner, micro_batches, plan_workload
 
@@ -141,7 +141,7 @@ def test_a_pack_costs_its_samples_and_a_padded_micro_batch_its_slots():
     assert make_planner([4, 10], batching="pad", **options).epoch(0).costs.tolist() == [74]
 
 
-def reference_plans(kind):
+def reference_inputs():
     """Plans that go down each of the planner's paths, from sizes that no random generator made."""
     ids = np.arange(3000, dtype=np.int64)
     noise = ids**3 % 1_000_003
@@ -155,25 +155,19 @@ def reference_plans(kind):
         (skewed, {"labels": 1 + noise % skewed, **mixed}),
         (skewed, {"batching": "bucket", "pad_to_multiple_of": 8}),
         (skewed, {"batching": "pad", "micro_batch_size": 7}),
+        (np.tile(skewed, 50), {"sizes": [1000, 149_000], "weights": [1, 9]}),  # several windows
     ]
-    if kind is ArrayPlanner:  # several windows
-        variants.append((np.tile(skewed, 50), {"sizes": [1000, 149_000], "weights": [1, 9]}))
-    common = {"max_length": 4096, "micro_batches_per_step": 8, "seed": 5, "kind": kind}
-    return [make_planner(lengths, media=lengths // 3, **common | options) for lengths, options in variants]
+    common = {"max_length": 4096, "micro_batches_per_step": 8, "seed": 5}
+    return [(lengths, common | options | {"media": lengths // 3}) for lengths, options in variants]
 
 
 def reference_digests():
-    return {
-        1: " ".join(one.planner.epoch(3).digest()[:8] for one in reference_plans(FirstArrayPlanner)),
-        PLANNER_VERSION: " ".join(one.epoch(3).digest()[:8] for one in reference_plans(ArrayPlanner)),
-    }
+    plans = (make_planner(lengths, **options).epoch(3) for lengths, options in reference_inputs())
+    return {PLANNER_VERSION: " ".join(steps_digest(plan)[:8] for plan in plans)}
 
 
-# Checkpoints rely on these. If they change, raise PLANNER_VERSION and add a line; never edit one.
-DIGESTS = {
-    1: "903a59f0 630fc2e9 1a10836b 1910aaa4 6430ee33 5ea251dc 6a4b3a12",
-    2: "826eed7a 3e5e6c3b 5419bc40 7c8e8aa4 4f6e8a61 1abb10da 13465aee 900d7f8c",
-}
+# If these change, raise PLANNER_VERSION. Migrations rely on them too, to go on exactly from an older checkpoint.
+DIGESTS = {3: "826eed7a 3e5e6c3b 5419bc40 7c8e8aa4 4f6e8a61 1abb10da 13465aee 900d7f8c"}
 
 
 def test_plans_change_only_with_the_planner_version():

@@ -7,10 +7,11 @@ from itertools import pairwise, takewhile
 
 import numpy as np
 import pytest
+from mm_datamodule.index.prefix_hashes import hash_row
 
-from benchmarks.plans import ArrayPlanner, units_of
-from mm_datamodule.index.marks import mark_row
-from mm_datamodule.planning import PLANNER_VERSION, PlanSettings, PrefixMarks, grow_tree
+from benchmarks.plans import ArrayPlanner, samples_of
+from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
+from mm_datamodule.planning import PLANNER_VERSION, PlanSettings
 from mm_datamodule.types.layout import Content, Layout
 from tests.planning.support import micro_batches
 
@@ -46,9 +47,9 @@ def text(rng, least, most=None):
 def planner_of(rows, ids=None, sizes=None, weights=None, share=True, **settings):
     """`rows` are lists of samples. `ids` lists the samples that the mixture has, by default each once."""
     samples = [sample for row in rows for sample in row]
-    marks = [one for row in rows for one in mark_row([sample.measured() for sample in row], IS_TURN)]
+    marks = [one for row in rows for one in hash_row([sample.measured() for sample in row], IS_TURN)]
     lengths = np.array([sample.length for sample in samples], np.int32)
-    joined = PrefixMarks(
+    joined = PrefixHashes(
         samples=np.repeat(np.arange(len(marks)), [len(one.depths) for one in marks]),
         depths=np.array([depth for one in marks for depth in one.depths], np.int64),
         media_depths=np.array([depth for one in marks for depth in one.media_depths], np.int64),
@@ -59,7 +60,7 @@ def planner_of(rows, ids=None, sizes=None, weights=None, share=True, **settings)
     ids = np.arange(len(samples)) if ids is None else np.array(ids)
     labels = np.array([len(sample.pieces[-1]) for sample in samples])
     media = np.array([sum(end - start for start, end, _ in one.spans) for one in samples])
-    units = units_of(lengths[ids], labels[ids], media[ids])
+    units = samples_of(lengths[ids], labels[ids], media[ids])
     planner = ArrayPlanner(units, PlanSettings(**settings), sizes, weights, tree if share else None, ids)
     return planner, [samples[i] for i in ids]
 
@@ -253,11 +254,11 @@ def test_a_packs_cost_counts_what_is_computed():
 
 
 def test_a_plan_with_trees_is_the_one_that_its_planner_version_names():
-    """Checkpoints depend on it. If a change alters this digest, raise PLANNER_VERSION."""
+    """If a change alters this digest, raise PLANNER_VERSION."""
     rows = [row for seed in range(4) for row in tangle(random.Random(seed))]
     sizes = [500, sum(map(len, rows)) - 500]
     plans = [
         planner_of(rows, None, sizes, one, max_length=600, micro_batches_per_step=4)[0].epoch(1)
         for one in (None, [1, 2])
     ]
-    assert (PLANNER_VERSION, [plan.digest() for plan in plans]) == (2, ["8645123b0c2d0cfa", "b4d9a86e1f74731b"])
+    assert (PLANNER_VERSION, [plan.digest() for plan in plans]) == (3, ["e701ec4f551114ab", "94d97c63cb06a60f"])

@@ -11,14 +11,12 @@ import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
-from unittest import mock
 
 import torch
 import yaml
 
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.cli.main import main
-from mm_datamodule.run import stages
 from tests import tiny
 from tests.lightning_parts import Toy, quiet_trainer
 from tests.releases.surface import describe
@@ -43,7 +41,6 @@ RUNS = {
         }
     ],
     "continued": _CONTINUED,
-    "continued_large": _CONTINUED,  # saved as large datasets are, by their positions
 }
 TUNERS = {
     "tree": ("FineTuner", {"mixture": "../questions/rows.jsonl", "share_prefixes": True, "max_length": 300}),
@@ -103,8 +100,7 @@ def record():
     Path("datasets.yaml").write_text(yaml.safe_dump({"datasets": registry}))
     Path("settings.yaml").write_text(yaml.safe_dump({name: settings[-1] for name, settings in RUNS.items()}))
     for name, settings in RUNS.items():
-        with mock.patch.object(stages, "MOST_COUNTED", 0 if name.endswith("large") else stages.MOST_COUNTED):
-            record_steps(name, settings)
+        record_steps(name, settings)
     tiny.save("qwen2_vl", Path("model"))
     for folder in ("questions", "pairs", *TUNERS):
         Path(folder).mkdir()

@@ -8,7 +8,7 @@ from itertools import islice
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.datamodule import imagined_run
 from mm_datamodule.run.state import make_state, restore
-from tests.rows import ids_in
+from tests.rows import FIRST_ID, ids_in
 
 DATASETS = {"a": range(120), "b": range(200, 270), "c": range(300, 345), "d": range(400, 407)}
 
@@ -18,11 +18,10 @@ def like_large_data(monkeypatch):
         "planning.epochs.LEAST_WINDOW": 50,
         "planning.epochs.MOST_WINDOW": 50,
         "planning.planner._DRAWS_AT_A_TIME": 20,
-        "planning.lanes._BLOCK": 16,
-        "index.survey._BLOCK_ROWS": 32,
-        "index.shelf.FEWEST_STORED_ROWS": 0,
-        "run.tally._BLOCK": 32,
-        "run.stages.MOST_COUNTED": 0,
+        "planning.groups._BLOCK": 16,
+        "index.filtered._BLOCK_ROWS": 32,
+        "index.derived.FEWEST_STORED_ROWS": 0,
+        "run.row_list._BLOCK": 32,
     }.items():
         monkeypatch.setattr(f"mm_datamodule.{name}", value)
 
@@ -97,21 +96,29 @@ class Planning(Training):
 
     def _open(self):
         self.run = imagined_run(self.data)
-        self.train = self.run.split("train")
+        self.run.split("train")
 
     def _load(self, state):
-        restore(self.run, state, {})
+        restore(self.run, state)
 
     def _steps(self):
-        position, firsts = self.run.position, [DATASETS[dataset.name][0] for dataset in self.train.datasets]
+        position, train, per_step = (
+            self.run.position,
+            self.run.split("train"),
+            self.run.split("train").micro_batches_per_step,
+        )
+        tokens = [
+            [one.source.read(row).fields["input_ids"] for row in range(len(one.source))] for one in train.datasets
+        ]
+        ids = [[max(own) - FIRST_ID for own in rows] for rows in tokens]
         while True:
-            length = self.train.course.steps_in(position.epoch)
-            for steps in self.train.course.steps(position.epoch, position.step):
+            length = train.steps_in(position.epoch)
+            for steps in train.plans.steps(position.epoch, position.step):
                 for number in range(len(steps)):
-                    samples = steps.samples_of(number * (per_step := self.train.micro_batches_per_step), per_step)
+                    samples = steps.samples_of(number * per_step, per_step)
                     position.complete_step(position.epoch, position.step, last=position.step + 1 == length)
                     yield (
-                        [firsts[dataset] + row for dataset, row in samples[["dataset", "row"]].tolist()],
+                        [ids[dataset][row] for dataset, row in samples[["dataset", "row"]].tolist()],
                         not position.step,
                     )
 

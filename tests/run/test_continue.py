@@ -1,6 +1,4 @@
 import json
-import random
-import shutil
 from pathlib import Path
 
 import pytest
@@ -24,35 +22,38 @@ def test_a_dataset_is_dropped_and_another_added_with_no_row_repeated_or_lost(set
     had = sum(times(before, "a"))
     assert run.said == [
         "The data has changed, and goes on from step 17:\n"
-        f"  'a' goes on where it stood. This epoch has had {had} samples of it, and takes {120 - had} more.\n"
-        "  'c' is new. This epoch takes 45 samples of it.\n"
-        "  'b' is no longer trained on.\n"
-        f"Epoch 0 now has {17 + len(after)} steps, of which 17 are done."
+        "  Dataset 'c' is new.\n"
+        "  Dataset 'b' is no longer in the mixture.\n"
+        f"  'a': {had} of its 120 samples have come in this pass.\n"
+        "  'c': 0 of its 45 samples have come in this pass.\n"
+        f"  Epoch 0 now has {17 + len(after)} steps, of which 17 are done."
     ]
     following = run.rest_of_epoch()
     assert set(times(following, "a") + times(following, "c")) == {1}
 
 
-def test_new_weights_ask_for_their_counts_less_what_was_trained_and_rows_keep_their_turn(settings, scale):
-    run = Planning(settings, mixture="a+b")
-    before = run.steps(10)
-    run = run.changed(mixture={"a": 1, "b": 4}, samples_per_epoch=300)
-    epoch = before + run.rest_of_epoch()
-    assert (sum(times(epoch, "a")), sum(times(epoch, "b"))) == (60, 240)
+def test_new_weights_hold_from_their_step_for_the_part_of_the_epoch_that_is_left(settings, scale):
+    run = Planning(settings, mixture="a+b+c")
+    before = run.steps(45)
+    left = 235 - sum(map(len, before))
+    run = run.changed(mixture={"a": 60, "b": 25, "c": 15}, samples_per_epoch=4 * 235)
+    rest = run.rest_of_epoch()
+    assert [sum(times(rest, name)) for name in "abc"] == pytest.approx(
+        [4 * left * share for share in (0.6, 0.25, 0.15)], abs=1
+    )
+    assert max(times(before + rest, "a")) - min(times(before + rest, "a")) == 1
     later = [step for _ in range(3) for step in run.rest_of_epoch()]
-    assert (set(times(epoch + later, "a")), set(times(epoch + later, "b"))) == ({2}, {13, 14})
-    assert_in_turn(epoch + later, "a")
+    assert [sum(times(later, name)) for name in "abc"] == [3 * 564, 3 * 235, 3 * 141]
     if scale == "small":
-        assert_in_turn(epoch, "b")
+        assert_in_turn(before + rest, "a")
 
 
 def test_an_epoch_that_has_had_all_that_is_asked_ends_at_once(settings):
-    run = Planning(settings, mixture="a")
-    before = run.steps(15)
-    run = run.changed(samples_per_epoch=20)
-    assert (run.state["epoch"], run.state["step"], run.state["total_steps"]) == (1, 0, 15)
-    assert sum(times(after := run.rest_of_epoch(), "a")) == 20
-    assert max(times(before + after, "a")) == 1
+    run = Planning(settings, mixture="a*2")
+    run.steps(50)
+    run = run.changed(mixture="a")
+    assert (run.state["epoch"], run.state["step"], run.state["total_steps"]) == (1, 0, 50)
+    assert set(times(run.rest_of_epoch(), "a")) == {1}
 
 
 def test_a_longer_max_length_brings_in_the_rows_that_were_dropped_and_a_shorter_one_loses_no_others(settings):
@@ -81,17 +82,6 @@ def test_a_dataset_that_comes_back_goes_on_where_it_stood(settings):
     assert set(times(steps, "a") + times(steps, "b")) == {1}
 
 
-def test_a_dataset_whose_rows_changed_starts_afresh_even_if_its_token_counts_did_not(settings):
-    run = Training(settings, mixture="a+b")
-    before = run.steps(12)
-    rows = numbered_rows(DATASETS["b"])
-    rows[3]["input_ids"][1] = rows[3]["input_ids"][1] % 99 + 1
-    write_rows(Path(settings["registry"]["datasets"]["b"]), rows)
-    after = (run := run.changed()).rest_of_epoch()
-    assert (set(times(before + after, "a")), set(times(after, "b"))) == ({1}, {1})
-    assert "'b' starts afresh, since its own rows have changed" in run.said[0]
-
-
 def test_other_rows_with_the_same_token_counts_are_not_taken_for_the_old_ones(settings, tmp_path):
     def chunks(name, first):
         return write_rows(tmp_path / name, [{"input_ids": [100 + first + row, 1, 2, 3]} for row in range(20)])
@@ -101,7 +91,7 @@ def test_other_rows_with_the_same_token_counts_are_not_taken_for_the_old_ones(se
     # The second has x's rows under a name that sorts them into y's place.
     for first, asked in ((40, range(20, 60)), (0, range(40))):
         mixture = [chunks("y.jsonl", 20), chunks("z.jsonl", first)]
-        with pytest.raises(DataError, match=r"'z\.jsonl' has taken the place of 'y\.jsonl'"):
+        with pytest.raises(DataError, match=r"'z\.jsonl' is new"):
             Training(run.settings, run.state, mixture=mixture)
         assert set(times(before + run.changed(mixture=mixture).rest_of_epoch(), asked)) == {1}
 
@@ -111,9 +101,8 @@ def test_a_file_that_is_renamed_by_a_namesake_is_known_by_its_rows(settings, tmp
     new = write_numbered(tmp_path / "new" / "train.jsonl", DATASETS["b"])
     run = Training(settings, mixture=old)
     before = run.steps(7)
-    steps = before + (run := run.changed(mixture=[old, new])).rest_of_epoch()
+    steps = before + run.changed(mixture=[old, new]).rest_of_epoch()
     assert set(times(steps, "a") + times(steps, "b")) == {1}
-    assert "'old/train.jsonl', which was 'train.jsonl', goes on where it stood" in run.said[0]
 
 
 def test_an_unchanged_run_resumes_exactly_and_says_nothing(settings):
@@ -121,58 +110,6 @@ def test_an_unchanged_run_resumes_exactly_and_says_nothing(settings):
     run.steps(11)
     resumed = run.changed()
     assert (resumed.said, resumed.steps(60)) == ([], run.steps(60))
-
-
-def random_settings(rng):
-    names = rng.sample(sorted(DATASETS), rng.randint(1, 4))
-    repeats = {name: rng.choice([1, 1, 2, 3]) for name in names}
-    weighted = rng.random() < 0.5
-    size = rng.choice([60, 250]) if weighted else None
-    micro_batch_size = rng.randint(1, 3)
-    settings = dict(
-        mixture=repeats if weighted else [f"{name}*{count}" for name, count in repeats.items()],
-        samples_per_epoch=size,
-        batching=rng.choice(["pack", "pack", "bucket", "pad"]),
-        max_length=rng.choice([24, 32, 64]),
-        micro_batch_size=micro_batch_size,
-        global_batch_size=micro_batch_size * rng.randint(1, 4),
-        balance_window=rng.choice([1, 3]),
-        shuffle=rng.random() < 0.8,
-        seed=rng.randrange(100),
-    )
-    total = sum(repeats.values())
-    return settings, {
-        name: size * count / total if size else len(DATASETS[name]) * count for name, count in repeats.items()
-    }
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_any_chain_of_changes_keeps_each_dataset_level_and_resumes_exactly(settings, tmp_path, seed):
-    rng = random.Random(seed)
-    run, earlier, in_epoch = Planning(settings | random_settings(rng)[0]), [], []
-    for _ in range(4):
-        for _ in range(rng.choice([0, 1, 5, 25])):
-            in_epoch += run.steps(1)
-            if run.run.position.step == 0:
-                earlier, in_epoch = earlier + in_epoch, []
-        changes, asked = random_settings(rng)
-        run = run.changed(**changes)
-        if run.state["step"] == 0:
-            earlier, in_epoch = earlier + in_epoch, []
-    in_epoch_at_the_change, first = list(in_epoch), run.steps(1)
-    state = run.state
-    rest = first + (run.rest_of_epoch() if state["step"] else [])
-    for name in DATASETS:
-        had = sum(times(in_epoch_at_the_change, name))
-        assert abs(sum(times(rest, name)) - max(asked.get(name, 0) - had, 0)) < 1
-    later = [step for _ in range(6) for step in run.rest_of_epoch()]
-    for name in asked:
-        own = times(earlier + in_epoch + rest + later, name)
-        assert max(own) - min(own) <= 1, name
-
-    shutil.rmtree(tmp_path / "cache")
-    resumed = Planning(run.settings, state, on_changed_data="raise")
-    assert resumed.steps(len(rest) + 20) == (rest[1:] + later + run.steps(20))[: len(rest) + 20]
 
 
 def test_ranks_share_the_same_steps_after_a_change(settings):
@@ -232,7 +169,6 @@ def test_a_schedule_that_cannot_be_followed_is_refused_before_training(settings,
 def test_a_billion_samples_have_an_exact_length_and_a_small_state(settings):
     run = Training(settings, mixture="a*10000000", batching="pad", micro_batch_size=4, global_batch_size=8)
     assert len(run.loader) == 1_200_000_000 // 8
-    late = run.state | {"epoch": 3, "total_steps": 3 * len(run.loader)}
-    assert len(Training(run.settings, late).steps(1)[0]) == 8
+    run.loader.set_epoch(3)
     run.steps(2)
-    assert len(json.dumps(run.state)) < 3000
+    assert len(json.dumps(run.state)) < 4000

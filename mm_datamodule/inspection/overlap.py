@@ -1,0 +1,35 @@
+"""Counts rows that stand more than once in the data, and media that training shares with validation."""
+
+import numpy as np
+
+from mm_datamodule.index.row_ids import NO_ID, Ids
+from mm_datamodule.run.planned_split import PlannedSplit
+from mm_datamodule.types.text import counted
+
+
+def count_duplicates(split: PlannedSplit, dataset: int) -> int:
+    """Return how many of the rows that the split takes from a dataset equal an earlier one of them."""
+    ids = split.indexed[dataset].index.ids[split.index.filtered[dataset].rows.array()]
+    ids = np.sort(ids[ids != NO_ID])
+    return int(np.count_nonzero(ids[1:] == ids[:-1]))
+
+
+def shared_media_notes(train: PlannedSplit, validation: PlannedSplit) -> list[str]:
+    evaluated = _media_of(validation)
+    if not (shared := int(np.isin(evaluated, _media_of(train)).sum())):
+        return []
+    return [
+        f"Training has {shared:,} of the validation data's {counted(len(evaluated), 'media item')} too, so the "
+        "validation loss may be too low. val_fraction would hold rows out by their media."
+    ]
+
+
+def _media_of(split: PlannedSplit) -> Ids:
+    """Return the distinct fingerprints in the rows that the split uses."""
+    found = []
+    for indexed, filtered in zip(split.indexed, split.index.filtered, strict=True):
+        is_used = np.zeros(indexed.size, np.bool_)
+        is_used[indexed.index.samples[:, 0][filtered.usable.array()]] = True
+        rows, media = indexed.index.media_ids.T
+        found.append(media[is_used[rows]])
+    return np.unique(np.concatenate(found))
