@@ -9,8 +9,8 @@ import time
 import numpy as np
 
 from benchmarks.plans import ArrayPlanner, samples_of
-from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
 from mm_datamodule.planning import PlanSettings
+from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
 
 CAPACITY = 4096
 

@@ -39,11 +39,6 @@ def check_loss(trainer: Any, split: OpenSplit) -> None:
         raise ConfigError("On several GPUs in one process, transformers' Trainer would split a batch. Use torchrun.")
     if trainer.compute_loss_func is not None or accumulation * split.ranks.count == split.micro_batches_per_step == 1:
         return
-    if not split.configured.encoder.honours_num_items:
-        raise ConfigError(
-            "This model ignores num_items_in_batch, so transformers' Trainer would not take the step's token mean. "
-            "Give it a compute_loss_func, or use FineTuner."
-        )
     if trainer.model_accepts_loss_kwargs:
         if split.ranks.count > 1 and not args.average_tokens_across_devices:
             raise ConfigError("The step's token mean needs average_tokens_across_devices=True in TrainingArguments.")

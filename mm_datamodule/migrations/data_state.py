@@ -15,7 +15,14 @@ from mm_datamodule.errors import DataError
 from mm_datamodule.index.filtered import IndexedDataset
 from mm_datamodule.migrations import data_0_1_0
 from mm_datamodule.migrations.data_0_2_0 import SavedCourse
-from mm_datamodule.migrations.old_data import LEFT_OUT_KEY, UNLESS_SAVED, LostPositionError, OldComponent, OldData, steps_digest
+from mm_datamodule.migrations.old_data import (
+    LEFT_OUT_KEY,
+    UNLESS_SAVED,
+    LostPositionError,
+    OldComponent,
+    OldData,
+    steps_digest,
+)
 from mm_datamodule.run.comparison import LIMIT, describe
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.progress import ComponentProgress, DatasetProgress, Progress

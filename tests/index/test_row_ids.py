@@ -40,7 +40,12 @@ def test_an_id_is_the_same_in_any_container_place_dialect_and_model(tmp_path, id
 def test_ids_are_pinned_since_checkpoints_and_exclude_files_hold_them(tmp_path, ids_of):
     (tmp_path / "a.ppm").write_bytes(b"P6 2 2 255\n" + bytes(range(12)))
     rows = [chat("red", "cat"), chat("red", "cat", ["a.ppm"]), {"text": "the cat"}, {"input_ids": [5, 6, 7]}]
-    assert ids_of(write_rows(tmp_path / "a.jsonl", rows)) == ["031dc8232eacfff1", "007791e62946d5ae", "5c2cac97a3760ad8", "738c31367a865444"]
+    assert ids_of(write_rows(tmp_path / "a.jsonl", rows)) == [
+        "031dc8232eacfff1",
+        "007791e62946d5ae",
+        "5c2cac97a3760ad8",
+        "738c31367a865444",
+    ]
 
 
 def test_other_content_under_one_name_is_another_row_even_behind_a_blank_margin(tmp_path, ids_of):

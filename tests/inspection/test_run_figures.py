@@ -160,9 +160,7 @@ def test_a_long_epoch_has_exact_totals_and_no_second_index_unasked(monkeypatch):
     assert "only its first" in report.notes[0] and "--sharing-estimate" in report.notes[1]
 
 
-@pytest.mark.parametrize(
-    ("limit", "flags"), [("_MOST_READ", {}), ("_MOST_EPOCHS_READ", {"limit_train_batches": 20})]
-)
+@pytest.mark.parametrize(("limit", "flags"), [("_MOST_READ", {}), ("_MOST_EPOCHS_READ", {"limit_train_batches": 20})])
 def test_what_is_estimated_is_close_and_says_so(module, monkeypatch, limit, flags):
     exact = inspect_data(module(), max_steps=95, **flags).run
     monkeypatch.setattr(f"mm_datamodule.inspection.totals.{limit}", 4)

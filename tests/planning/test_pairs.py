@@ -5,11 +5,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from mm_datamodule.index.prefix_hashes import hash_pair
 
 from benchmarks.plans import ArrayPlanner, as_pairs, samples_of
-from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
+from mm_datamodule.index.prefix_hashes import hash_pair
 from mm_datamodule.planning import PlanSettings
+from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
 from mm_datamodule.types.layout import Content, Layout
 from tests.planning.support import micro_batches
 

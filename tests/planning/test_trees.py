@@ -7,11 +7,11 @@ from itertools import pairwise, takewhile
 
 import numpy as np
 import pytest
-from mm_datamodule.index.prefix_hashes import hash_row
 
 from benchmarks.plans import ArrayPlanner, samples_of
-from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
+from mm_datamodule.index.prefix_hashes import hash_row
 from mm_datamodule.planning import PLANNER_VERSION, PlanSettings
+from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
 from mm_datamodule.types.layout import Content, Layout
 from tests.planning.support import micro_batches
 

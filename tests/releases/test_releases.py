@@ -120,7 +120,11 @@ def test_a_released_finetuner_goes_on_from_its_saved_config_with_its_weights_and
         return sorted((float(one["exp_avg"].sum()), float(one["step"])) for one in optimizer["state"].values())
 
     first_batch = Callback.on_train_batch_start
-    monkeypatch.setattr(Callback, "on_train_batch_start", lambda self, trainer, module, *rest: first_batch(self, trainer, module, *rest) if found else note(module))
+    monkeypatch.setattr(
+        Callback,
+        "on_train_batch_start",
+        lambda self, trainer, module, *rest: first_batch(self, trainer, module, *rest) if found else note(module),
+    )
     assert main(["fit", "--config", "config.yaml", "--ckpt_path", "step3.ckpt", "--weights_only", "true"]) == 0
     assert all(torch.equal(value, saved["state_dict"][name]) for name, value in found["weights"].items())
     assert found["moments"] == moments_of(saved["optimizer_states"][0])

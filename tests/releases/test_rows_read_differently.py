@@ -27,7 +27,10 @@ def resumed(data, checkpoint):
 
 def assert_same_rows(steps, expected_file):
     def tokens(steps):
-        return [Counter(token for step in steps.values() for token in step[name].split()) for name in ("input_ids", "labels")]
+        return [
+            Counter(token for step in steps.values() for token in step[name].split())
+            for name in ("input_ids", "labels")
+        ]
 
     assert steps and tokens(steps) == tokens(json.loads(expected_file.read_text()))
 

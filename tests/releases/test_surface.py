@@ -30,7 +30,10 @@ def breaks(before, now):
         new = by_name.pop(old["name"], None)
         if new is None:
             yield f"{old['name']} is gone"
-        elif old["kind"] not in ("KEYWORD_ONLY", "VAR_KEYWORD") and (new["kind"], now.index(new)) != (old["kind"], place):
+        elif old["kind"] not in ("KEYWORD_ONLY", "VAR_KEYWORD") and (new["kind"], now.index(new)) != (
+            old["kind"],
+            place,
+        ):
             yield f"{old['name']} has moved"
         elif old["default"] not in (None, new["default"]):
             yield f"{old['name']} has another default"
@@ -45,7 +48,9 @@ def test_every_released_name_takes_the_calls_that_it_took(released, today):
     assert released["names"].keys() - today["names"].keys() == set()
     for name, before in released["names"].items():
         now = today["names"][name]
-        on_purpose = {f"{parameter} has another default" for parameter in CHANGED_DEFAULTS.get(name.rpartition(".")[2], ())}
+        on_purpose = {
+            f"{parameter} has another default" for parameter in CHANGED_DEFAULTS.get(name.rpartition(".")[2], ())
+        }
         assert set(breaks(before.get("parameters", []), now.get("parameters", []))) <= on_purpose, name
         assert set(before.get("bases", ())) <= set(now.get("bases", ())), name
 

@@ -175,7 +175,9 @@ def test_any_chain_of_edits_changes_and_resumes_keeps_turns_and_shares(tmp_path,
                 assert drawn[name] / sum(drawn.values()) == pytest.approx(
                     weights[name] / sum(weights.values()), abs=0.07 if shares_prefixes else 0.01
                 )
-                counts = [in_pass[name][row] + count for row, count in zip(rows[name], times(steps, rows[name]), strict=True)]
+                counts = [
+                    in_pass[name][row] + count for row, count in zip(rows[name], times(steps, rows[name]), strict=True)
+                ]
                 assert max(counts) - min(counts) <= max(1 + shares_prefixes, max(in_pass[name].values(), default=0))
 
         resumed = Planning(settings, middle)

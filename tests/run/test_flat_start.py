@@ -5,7 +5,6 @@ import re
 import tracemalloc
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from benchmarks import synthetic_index
