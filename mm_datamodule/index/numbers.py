@@ -19,7 +19,7 @@ from mm_datamodule.types.conversation import MEDIA_KINDS
 from mm_datamodule.types.layout import Layout
 from mm_datamodule.types.notices import NoticeCounts
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 MOST = 2**31 - 1  # rows, and samples, of one dataset
 
 Numbers = NDArray[np.int32]
@@ -54,6 +54,7 @@ class RowIndex:
     media_ids: Ids  # [items, 2]: row, the fingerprint of one of its distinct media items
     causes: Causes  # why each bad row is bad
     has_video: bool  # whether the numbers depend on the video budget
+    highest_id: tuple[int, int] = (0, 0)  # of all its tokens, and a row that has it
     notices: NoticeCounts = field(default_factory=NoticeCounts)
 
     @classmethod
@@ -64,7 +65,7 @@ class RowIndex:
         hashed: list[tuple[int, SampleHashes]] = []
         identities: list[tuple[int, ...]] = []
         media_ids: list[tuple[int, int]] = []
-        errors = {}
+        errors, highest_id = {}, (0, 0)
         for row, layouts, hashes, identity in sorted(measured, key=lambda one: one.number):
             identities.append((row, *identity[:3]))
             media_ids += [(row, item) for item in sorted(identity.media)]
@@ -73,7 +74,7 @@ class RowIndex:
                 continue
             hashed += enumerate(hashes, len(samples))
             for part, layout in enumerate(layouts):
-                sample = len(samples)
+                sample, highest_id = len(samples), max(highest_id, (layout.highest_id, row))
                 samples.append((row, layout.length, hashes[part].limit if hashes else 0))
                 labels += [(sample, start, end) for start, end in layout.label_spans]
                 media += [(sample, start, end, MEDIA_KINDS.index(kind)) for start, end, kind in layout.media_spans]
@@ -88,6 +89,7 @@ class RowIndex:
             media_ids=np.array(media_ids, np.int64).reshape(-1, 2),
             causes=Causes.of({row: str(error) for row, error in errors.items()}),
             has_video=has_video,
+            highest_id=highest_id,
         )
 
     @staticmethod
@@ -98,6 +100,7 @@ class RowIndex:
         return RowIndex(
             **fields_of(_in_row_order(arrays)),
             has_video=any(part.has_video for part in parts),
+            highest_id=max(part.highest_id for part in parts),
             notices=NoticeCounts.join(part.notices for part in parts),
         )
 

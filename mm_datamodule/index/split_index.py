@@ -11,6 +11,7 @@ import numpy as np
 
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.filtered import FilteredIndex, IndexedDataset, RowFilter
+from mm_datamodule.index.fitting import RowStatus
 from mm_datamodule.index.selection import SelectedShare, Selection
 from mm_datamodule.index.statistics import holds
 from mm_datamodule.mixture import RowSet
@@ -94,6 +95,17 @@ class SplitIndex:
 
     def bad_rows(self) -> Iterator[BadRow]:
         return chain.from_iterable(one.bad_rows for one in self.statistics)
+
+    def rows_without_sample(self) -> Iterator[BadRow]:
+        """Yield the bad rows, and those that overlong="drop" leaves out. Only the latter take a pass to find."""
+        yield from self.bad_rows()
+        for indexed, row_filter, filtered in zip(self.indexed, self.filters, self.filtered, strict=True):
+            if filtered.statistics.statuses[RowStatus.DROPPED]:
+                fitted = indexed.fitted(0, indexed.size, row_filter.rules)
+                dropped = np.flatnonzero(fitted.statuses == RowStatus.DROPPED)
+                for row in dropped[filtered.rows[dropped]].tolist():
+                    cause = f'it has {fitted.uncut_lengths[row]:,} tokens, and overlong="drop" leaves it out.'
+                    yield BadRow.at(indexed.dataset, row, cause, too_long=True)
 
     @cached_property
     def bad_rows_digest(self) -> str:

@@ -120,8 +120,8 @@ def holds(samples: NDArray[np.void], kind: MediaKind) -> NDArray[np.bool_]:
 
 
 def notable_among(samples: NDArray[np.void]) -> NDArray[np.void]:
-    """Keep the shortest sample, and for each kind of media the shortest, the lightest, the heaviest and some others."""
-    kept = [int(samples["length"].argmin())] if len(samples) else []
+    """Keep the shortest and longest samples, and for each kind of media the shortest, lightest, heaviest and others."""
+    kept = [int(samples["length"].argmin()), int(samples["length"].argmax())] if len(samples) else []
     for kind in MEDIA_KINDS:
         if len(own := np.flatnonzero(holds(samples, kind))):
             lengths, media_tokens = samples["length"][own], samples["media_tokens"][own]

@@ -30,6 +30,7 @@ class Layout:
     media_spans: tuple[tuple[int, int, MediaKind], ...]  # a whole item each, with the tokens that wrap it
     # The encoder's own. A stream's checkpoint holds a digest of repr(layout), so they stay out of that.
     notices: tuple[Notice, ...] = field(default=(), repr=False, compare=False)
+    highest_id: int = field(default=0, repr=False, compare=False)  # of its tokens
     content: Content | None = field(default=None, repr=False, compare=False)  # only where prefixes are to be shared
 
     def cut_length(self, max_length: int) -> int:

@@ -66,7 +66,9 @@ class Sample:
             labelled[1:-1] = self.tokens["labels"][1:] != IGNORED
         edges = (labelled.diff().nonzero()[:, 0] + 1).tolist()
         label_spans = tuple(zip(edges[::2], edges[1::2], strict=True))
-        return Layout(len(self), label_spans, tuple((item.start, item.end, item.kind) for item in self.media))
+        media_spans = tuple((item.start, item.end, item.kind) for item in self.media)
+        highest_id = int(self.tokens["input_ids"].max()) if len(self) else 0
+        return Layout(len(self), label_spans, media_spans, highest_id=highest_id)
 
     def cut(self, max_length: int) -> Self:
         """At most `max_length` tokens, and whole media items only. What is left may be empty."""
