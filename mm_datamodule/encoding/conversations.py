@@ -198,7 +198,8 @@ class ConversationEncoder:
                 "answer with text."
             )
         media = [(start, end, item.kind) for (start, end), item in zip(spans, prepared.items, strict=True)]
-        layout = Layout(length, tuple(labels), tuple(self._family.bind_spans(media)), notices=prepared.text.notices)
+        bound, highest_id = tuple(self._family.bind_spans(media)), max(tokens.ids, default=0)
+        layout = Layout(length, tuple(labels), bound, notices=prepared.text.notices, highest_id=highest_id)
         if memory is None:
             return layout
         kept = layout.cut_length(options.exact_tokens)

@@ -34,7 +34,7 @@ from mm_datamodule.types.sample import Sample
 
 __all__ = ["ENCODER_VERSION", "EncodeOptions", "Encoder", "load_encoder"]
 
-ENCODER_VERSION = 5  # raise it with any change to a row's tokens, so that indexes are rebuilt
+ENCODER_VERSION = 6  # raise it with any change to a row's tokens, so that indexes are rebuilt
 _UNCUT = 2**31 - 1
 
 
