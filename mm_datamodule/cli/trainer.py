@@ -21,6 +21,7 @@ from mm_datamodule.cli.section_parser import SectionParser
 from mm_datamodule.datamodule import MultimodalDataModule
 from mm_datamodule.encoding.pretrained import without_token
 from mm_datamodule.errors import ConfigError, UserError
+from mm_datamodule.run.ranks import gather
 from mm_datamodule.storage.files import is_url
 from mm_datamodule.trainer.checkpoints import RegularCheckpoint
 from mm_datamodule.trainer.efficiency import PackingEfficiencyCallback
@@ -49,13 +50,21 @@ class _PredictionFiles(Callback):
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f"predictions-{trainer.global_rank}.jsonl"
         self.path.write_bytes(b"")
+        self._cut_off = self._failed = 0
 
     def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         with self.path.open("ab") as file:
             file.writelines(orjson.dumps(answer, option=orjson.OPT_APPEND_NEWLINE) for answer in outputs)
+        lines = [line for line in outputs if isinstance(line, dict)]  # a subclass may return anything
+        self._cut_off += sum(bool(line.get("cut_off")) for line in lines)
+        self._failed += sum(bool(line.get("error")) for line in lines)
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        rank_zero_info(f"Wrote the predictions to {self.path.with_name('predictions-*.jsonl')}")
+        cut_off, failed = map(sum, zip(*gather((self._cut_off, self._failed)), strict=True))
+        rank_zero_info(
+            f"Wrote the predictions to {self.path.with_name('predictions-*.jsonl')}. Rows that failed: {failed:,}. "
+            f"Answers that max_new_tokens cut off: {cut_off:,}."
+        )
 
 
 class _ConfigFile(SaveConfigCallback):

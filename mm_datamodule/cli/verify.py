@@ -22,6 +22,8 @@ def run(arguments: Sequence[str]) -> int:
     from mm_datamodule.inspection.packs_to_verify import choose_packs
     from mm_datamodule.inspection.verification import compare_with_alone
     from mm_datamodule.model.pretrained import load_for_training
+    from mm_datamodule.model.vocabulary import embedding_rows, grow_embeddings
+    from mm_datamodule.run.model_limits import check_token_ids, rows_for_added_tokens
 
     config = Config(options, settings)
     run = imagined_run(config.data())
@@ -30,8 +32,10 @@ def run(arguments: Sequence[str]) -> int:
             "There is no model to verify. Set model.model_name_or_path, or for a model of your own call "
             "mm_datamodule.verify_packing(data, model)."
         )
-    packs = choose_packs(run.open("train"), options.packs)  # first, since the weights may take minutes
+    packs = choose_packs(train := run.open("train"), options.packs)  # first, since the weights may take minutes
     model = load_for_training(config.weights, config.model.model_kwargs or {}, [], config.model.lora, recompute=False)
+    model = grow_embeddings(model, rows_for_added_tokens([train], model.config, embedding_rows(model)))
+    check_token_ids(train, model.config, embedding_rows(model))
     on_gpu = torch.cuda.is_available() and config.trainer.accelerator != "cpu"
     # On a GPU the precision chooses the attention kernel, so the run's must be tested. On a CPU it only hides leaks.
     precision = str(config.trainer.precision) if on_gpu else "32"

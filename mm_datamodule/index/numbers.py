@@ -161,7 +161,7 @@ class RowIndex:
                 *(own[name][:, 0] for name in _BY_ROW),
             ):
                 rows -= start
-        return RowIndex(**fields_of(own), has_video=self.has_video)
+        return RowIndex(**fields_of(own), has_video=self.has_video, highest_id=self.highest_id)
 
     def without_unreadable(self) -> "RowIndex":
         kept = np.setdiff1d(self.causes.rows, self.unreadable).tolist()

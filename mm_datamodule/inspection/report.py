@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -29,6 +30,7 @@ from mm_datamodule.inspection.tables import datasets_section, findings_table, ru
 from mm_datamodule.inspection.totals import totals_of_all_rows
 from mm_datamodule.planning.settings import check_integer
 from mm_datamodule.run.launch import Launch
+from mm_datamodule.run.model_limits import check_lengths, check_token_ids, rows_for_added_tokens
 from mm_datamodule.run.planned_split import PADDED_INSTEAD, PlannedSplit
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.types.text import counted, printable
@@ -165,7 +167,12 @@ def inspect_data(
 
 def _problems(split: OpenSplit) -> Iterator[str]:
     """Run the checks that `fit` runs before its first step, but go on after one that fails."""
-    for check in split.checks(report=None):
+    checks = list(split.checks(report=None))
+    config: Any = split.configured.encoder.config  # of the model as it is stored
+    if config is not None:
+        rows = rows_for_added_tokens([split], config, config.get_text_config().vocab_size)
+        checks += [partial(check_token_ids, split, config, rows), partial(check_lengths, split, config)]
+    for check in checks:
         try:
             check()
         except UserError as error:

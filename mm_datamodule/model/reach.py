@@ -8,13 +8,17 @@ from torch import Tensor, nn
 from mm_datamodule.encoding.families import media_towers
 
 
-def multimodal_model_in(module: nn.Module) -> nn.Module | None:
-    """Return the transformers model with media towers that `module` trains, if it holds one."""
+def trained_models_in(module: nn.Module) -> list[Any]:
+    """Return the transformers language models that `module` trains, the outermost first."""
     from transformers import GenerationMixin
 
     models: list[Any] = [part for part in module.modules() if isinstance(part, GenerationMixin)]
-    trained = (model for model in models if any(parameter.requires_grad for parameter in model.parameters()))
-    return next(filter(media_towers, trained), None)
+    return [model for model in models if any(parameter.requires_grad for parameter in model.parameters())]
+
+
+def multimodal_model_in(module: nn.Module) -> nn.Module | None:
+    """Return the transformers model with media towers that `module` trains, if it holds one."""
+    return next(filter(media_towers, trained_models_in(module)), None)
 
 
 def parameters_reached(model: nn.Module, batch: dict[str, Any]) -> set[Tensor]:

@@ -14,7 +14,8 @@ from mm_datamodule.model.attention import use_packed_attention
 
 
 def embedding_rows(model: Any) -> int:
-    return len(model.get_input_embeddings().weight)
+    """Return the size of the input table, also if it is sharded. An adapter hides it, and the config then has it."""
+    return int(getattr(model.get_input_embeddings(), "num_embeddings", model.config.get_text_config().vocab_size))
 
 
 def grow_embeddings(model: Any, rows: int) -> Any:

@@ -27,9 +27,11 @@ from mm_datamodule.model.loss import has_own_loss
 from mm_datamodule.model.pretrained import freeze_parts, load_for_training
 from mm_datamodule.model.sample_loss import supervised_loss
 from mm_datamodule.model.vocabulary import embedding_rows, grow_embeddings
+from mm_datamodule.run.model_limits import check_lengths, check_token_ids, rows_for_added_tokens
 from mm_datamodule.run.settings import Split
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.trainer.checkpoints import prepare_sharded_loading
+from mm_datamodule.trainer.coverage import are_cut_off, covered_rows, prediction_line, rows_left_out_ahead
 from mm_datamodule.trainer.export import export, keep_best_checkpoints, serving_processor, stop_where_answers_end
 from mm_datamodule.trainer.launch import check_strategy
 from mm_datamodule.trainer.lightning_internals import (
@@ -47,7 +49,7 @@ from mm_datamodule.trainer.parameter_groups import (
     parts_by_name,
     trainable_parameters,
 )
-from mm_datamodule.trainer.running_data import dataset_names, has_gained_labels, info_of
+from mm_datamodule.trainer.running_data import dataset_names, has_gained_labels, info_of, open_splits
 from mm_datamodule.trainer.schedule import WarmupCosine, total_steps
 from mm_datamodule.trainer.strategies import check_precision, clip_by_norm, shard
 
@@ -145,6 +147,7 @@ class FineTuner(LightningModule):
         prepare_sharded_loading(self.trainer)
         if not self._sharded:
             self._frozen.look_again(self)
+        self._fit_to_data(stage)
 
     def configure_model(self) -> None:
         self._decays = decays_by_name(self) | self._decays  # a subclass may have added parameters
@@ -236,20 +239,31 @@ class FineTuner(LightningModule):
             self._update_monitored_loss()
 
     def on_test_epoch_end(self) -> None:
+        if split := open_splits(self).get("test"):
+            infos = [losses.info for losses in self._losses["test"] if losses.info]
+            self.log_dict(covered_rows(split, infos), sync_dist=True, reduce_fx="max", batch_size=1)
         self._log_totals("test")
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
-        """Return each sample's answer, with its dataset, file and row."""
+        """Return a line for each answer, and one with the cause for each row that has failed."""
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        options = {"max_new_tokens": 128, "synced_gpus": self._sharded, "use_cache": True}
-        generated = self.model.generate(**batch, **options | (self._settings["generate_kwargs"] or {}))
-        answers = data.processor.batch_decode(generated[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+        info, given = data.batch_info(batch_idx), self._settings["generate_kwargs"] or {}
+        limit = {} if "max_length" in given else {"max_new_tokens": 128}
+        options = {"synced_gpus": self._sharded, "use_cache": True} | limit | given
+        generated = self.model.generate(**batch, **options)[:, batch["input_ids"].shape[1] :]
+        texts = data.processor.batch_decode(generated, skip_special_tokens=True)
+        answers = list(zip(texts, are_cut_off(generated, self.model.generation_config, options), strict=True))
         each = len(answers) // len(batch["input_ids"])  # num_return_sequences
-        return [
-            {"dataset": sample.dataset, "file": sample.file, "row": sample.row, "prediction": answer}
-            for place, sample in enumerate(data.batch_info(batch_idx).samples)  # fillers come after them
-            for answer in answers[place * each : (place + 1) * each]
-        ]
+        is_first = batch_idx == 0 and self.trainer.is_global_zero
+        failed = [*(rows_left_out_ahead(open_splits(self).get("predict")) if is_first else ()), *info.skipped]
+        return (
+            [
+                prediction_line(sample, *answer)
+                for place, sample in enumerate(info.samples)  # fillers come after them
+                for answer in answers[place * each : (place + 1) * each]
+            ]
+            + [prediction_line(row) for row in failed]
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         resumes = self._trainer is not None and self.trainer.state.fn == "fit"
@@ -295,6 +309,20 @@ class FineTuner(LightningModule):
     def _load_model(self) -> Any:
         model = load_for_training(*self._model_arguments)
         return grow_embeddings(model, self._grown_to) if self._grown_to else model
+
+    def _fit_to_data(self, stage: str) -> None:
+        """Grow the embedding table for the data's added tokens, and refuse data that the model cannot take."""
+        splits = open_splits(self).values()
+        self._grow(rows_for_added_tokens(splits, self.model.config, embedding_rows(self.model)))
+        for split in splits:
+            check_token_ids(split, self.model.config, embedding_rows(self.model))
+            check_lengths(split, self.model.config)
+        table = self.model.get_input_embeddings()
+        if self._grown_to and stage == "fit" and not any(one.requires_grad for one in table.parameters()):
+            raise ConfigError(
+                f"The embeddings of the data's added tokens cannot be learnt under freeze={self._settings['freeze']}. "
+                "Unfreeze the embeddings, or use lora, which trains only the new rows."
+            )
 
     def _grow(self, rows: int) -> None:
         """Give the embedding table at least so many rows."""

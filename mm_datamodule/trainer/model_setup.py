@@ -1,4 +1,4 @@
-"""Fitting the Trainer to the model and its data, and warning where the user's model needs more."""
+"""Fitting the Trainer to the model and its data, and checking that the two suit each other."""
 
 import copy
 from dataclasses import replace
@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 from mm_datamodule.batching.device import to_device
 from mm_datamodule.loading.assembler import Assembler
 from mm_datamodule.model.attention import warn_if_dense
-from mm_datamodule.model.reach import multimodal_model_in, parameters_reached
+from mm_datamodule.model.reach import multimodal_model_in, parameters_reached, trained_models_in
+from mm_datamodule.model.vocabulary import embedding_rows
+from mm_datamodule.run.model_limits import check_lengths, check_token_ids
 from mm_datamodule.run.run import Run
 from mm_datamodule.trainer.checkpoints import prepare_sharded_loading, start_optimizer_state
 from mm_datamodule.trainer.lightning_internals import allow_unused_parameters
@@ -22,7 +24,7 @@ class ModelSetupCallback(Callback):
     """Prepares the strategy and the gradients, and checks the model and its loss. The DataModule adds it."""
 
     def __init__(self, run: Run) -> None:
-        self._train, self._loss_use = run.split("train"), run.loss_use
+        self._run, self._train, self._loss_use = run, run.split("train"), run.loss_use
         self._reached: set[Tensor] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -33,6 +35,10 @@ class ModelSetupCallback(Callback):
             allow_unused_parameters(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for model in trained_models_in(pl_module)[:1]:  # only now, since configure_model may build or resize it
+            for split in self._run.splits.values():
+                check_token_ids(split, model.config, embedding_rows(model))
+                check_lengths(split, model.config)
         if isinstance(trainer.strategy, ModelParallelStrategy):
             prepare_sharded_loading(trainer)
             for optimizer in trainer.optimizers:

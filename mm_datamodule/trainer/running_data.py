@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.loading.loader import LoaderFactory
 from mm_datamodule.run.settings import Split
+from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.types.sample import IGNORED
 
 
@@ -41,7 +42,11 @@ def has_gained_labels(module: LightningModule, batch: Any, info: BatchInfo) -> b
     return isinstance(batch, Mapping) and int((batch["labels"][..., 1:] != IGNORED).sum()) > info.label_tokens
 
 
-def dataset_names(module: LightningModule, split: Split) -> list[str]:
+def open_splits(module: LightningModule) -> Mapping[Split, OpenSplit]:
     loaders = loaders_of(module)
-    opened = loaders.run.splits.get(split) if loaders else None
+    return loaders.run.splits if loaders else {}
+
+
+def dataset_names(module: LightningModule, split: Split) -> list[str]:
+    opened = open_splits(module).get(split)
     return [dataset.name for dataset in opened.datasets] if opened else []
