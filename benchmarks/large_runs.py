@@ -8,7 +8,6 @@ mapped files that all ranks share.
 import logging
 import multiprocessing
 import os
-import pickle
 import statistics
 import tempfile
 import time
@@ -26,12 +25,10 @@ from benchmarks import measuring, synthetic_index
 from benchmarks.large_index import Costs, private_megabytes
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.planning.epochs import MOST_WINDOW
-from mm_datamodule.run.state import make_state
 from mm_datamodule.trainer.resume import ResumeCallback
 
 SETTINGS = {"max_length": 4096, "global_batch_size": 64, "num_workers": 0, "on_changed_data": "continue"}
 SAMPLES_PLANNED = 4 * MOST_WINDOW
-_STATES_TRIED = 12
 
 
 class _StopError(Exception):
@@ -102,16 +99,18 @@ def _go_on(settings, checkpoint):
     """Plan some windows from the middle of the epoch, and save a checkpoint at 90% of it."""
 
     def arrived(trainer, _):
-        course = ResumeCallback.of(trainer).run.split("train").plans
-        steps, samples, clock = course.steps_in(0), 0, [time.thread_time()]
-        for some in course.steps(0, steps // 2):
+        plans = ResumeCallback.of(trainer).run.split("train").plans
+        steps, samples, clock = plans.steps_in(0), 0, [time.thread_time()]
+        for some in plans.steps(0, steps // 2):
             clock.append(time.thread_time())
             if (samples := samples + len(some.samples)) >= SAMPLES_PLANNED:
                 break
+        started = time.thread_time()
         save_at(steps * 9 // 10, checkpoint, trainer)
         return {
+            "saving": time.thread_time() - started,
             "steps": steps,
-            "samples": course.samples_in(0),
+            "samples": plans.first.rates.epoch_size,
             "a sample": (clock[-1] - clock[0]) / samples,
             "stall": max(later - earlier for earlier, later in pairwise(clock)),
             "held": private_megabytes() - before,
@@ -154,6 +153,7 @@ def _figures(settings, scratch, rounds):
             "Planning a sample": f"{found['a sample'] * 1e6:.2f} µs",
             "The longest pause for planning": f"{found['stall']:.2f} s",
             "The checkpoint, less the model": f"{checkpoint.stat().st_size / 1000:,.0f} KB",
+            "Counting 90% of an epoch for one checkpoint": f"{found['saving']:.1f} s",
             "Once: sorting the rows": f"{_with_memory(sorting)}, {sorted_bytes / 1e6:,.0f} MB of disk",
             "Once: the very first batch": _with_memory(first),
             'Once: a "continue" at 90%': _with_memory(continued),
@@ -195,47 +195,15 @@ def awkward(rows, scratch, rounds):
     return _table(columns, scratch, rounds)
 
 
-def repeated(rows, scratch, rounds):
-    """An epoch of a thousand times the fewest rows, from a thousandth of them."""
-    mixture = f"a*{rows[0]}"
-    return _table({f"`{mixture}` of 1,000 rows": _one_dataset(1000, mixture)}, scratch, rounds)
+def sharing(rows, scratch, rounds):
+    """Each five rows have a prompt in common."""
+    more = {"share_prefixes": True, "max_length": SETTINGS["max_length"] + synthetic_index.PROMPT}
+    return _table({f"{count:,} rows": _one_dataset(count, prompts=True) | more for count in rows}, scratch, rounds)
 
 
 def _many_datasets(rows, count):
     registry = {f"d{number}": synthetic_index.dataset(rows // count + number) for number in range(count)}
     return {"registry": registry, "mixture": "+".join(registry)}
-
-
-def _largest_state(settings, before, after):
-    """Go on from one checkpoint, and save another where the state is the largest within the next window."""
-
-    def arrived(trainer, _):
-        run = ResumeCallback.of(trainer).run
-        course, first = run.split("train").plans, run.position.step
-        span = min(MOST_WINDOW * course.steps_in(0) // course.samples_in(0), (course.steps_in(0) - first) // 2)
-        found = {}
-        for step in (first + span * part // _STATES_TRIED for part in range(1, _STATES_TRIED + 1)):
-            run.position.resume_at(0, step, step)
-            found[step] = len(pickle.dumps(make_state(run)))
-        save_at(max(found, key=found.get), after, trainer)
-        return max(found.values())
-
-    return at_first_batch(arrived, partial(_data, settings), before)
-
-
-def states(rows, scratch, rounds, datasets=(1, 30, 200), changes=(0, 1, 2, 4)):
-    """Each change, of the batch size, comes at the worst moment, and all within one pass over the rows."""
-    total = rows[len(rows) // 2]
-    yield f"The data's state, {total:,} rows", *(f"After {count} changes" for count in changes)
-    for count in datasets:
-        with tempfile.TemporaryDirectory(dir=scratch) as name:
-            settings = _many_datasets(total, count) | {"cache_dir": Path(name)}
-            in_new_process(_write_index, settings)
-            found, path = [], Path(name, "last.ckpt")
-            for change in range(changes[-1] + 1):
-                changed = settings | {"global_batch_size": SETTINGS["global_batch_size"] + change}
-                found.append(in_new_process(_largest_state, changed, path if change else None, path))
-        yield f"In {count} datasets", *(f"{found[change] / 1000:.0f} KB" for change in changes)
 
 
 def many(rows, scratch, rounds, datasets=200):
@@ -251,14 +219,14 @@ def many(rows, scratch, rounds, datasets=200):
         yield "Planning a sample, the longest pause", f"{found['a sample'] * 1e6:.2f} µs, {found['stall']:.2f} s"
 
 
-PARTS = {part.__name__: part for part in (sizes, awkward, repeated, states, many)}
+PARTS = {part.__name__: part for part in (sizes, awkward, sharing, many)}
 
 
 def main(arguments=None):
     parser = measuring.command_line(__doc__)
     parser.add_argument("parts", nargs="*", choices=PARTS, default="sizes")
     parser.add_argument(
-        "--rows", type=int, nargs="+", default=[10**6, 10**7, 10**8], help="each takes 70 bytes of disk"
+        "--rows", type=int, nargs="+", default=[10**6, 10**7, 10**8], help="each takes 110 bytes of disk"
     )
     options = parser.parse_args(arguments)
     options.scratch.mkdir(parents=True, exist_ok=True)

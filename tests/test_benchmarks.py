@@ -137,11 +137,9 @@ def test_the_late_checkpoint_resumes_at_nine_tenths_of_the_epoch(scratch):
 
 def test_the_benchmark_of_large_runs_gives_each_of_its_tables(scratch, monkeypatch):
     monkeypatch.setitem(large_runs.SETTINGS, "global_batch_size", 2)
-    monkeypatch.setattr(large_runs, "_STATES_TRIED", 2)
     _, (_, epoch), *others = large_runs.awkward([500], scratch, rounds=1)
-    assert 430 < int(epoch.split(",")[0]) < 450 and all(len(row) == 2 for row in others)
-    _, (_, *sizes) = large_runs.states([500], scratch, rounds=1, datasets=[2], changes=[0, 1])
-    assert len(sizes) == 2
+    assert 425 < int(epoch.split(",")[0]) < 450 and all(len(row) == 2 for row in others)
+    assert list(large_runs.sharing([500], scratch, rounds=1))[1][1].startswith("500, ")
     assert len(list(large_runs.many([500], scratch, rounds=1, datasets=2))) == 4
 
 

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from mm_datamodule import FineTuner, MultimodalDataModule, PreferenceTuner
 from mm_datamodule.errors import ConfigError, DataError
-from mm_datamodule.run import state
+from mm_datamodule.run.planned_split import PlannedSplit
 from tests.lightning_parts import quiet_trainer
 from tests.processes import on_ranks, outcomes_of_ranks, rank_count
 from tests.rows import pair, write_chats, write_numbered
@@ -47,7 +47,7 @@ def noting(hook, what):
 
 @pytest.mark.parametrize(
     ("flags", "validated_after"),
-    [({}, EPOCH_ENDS), ({"val_check_interval": 8}, [3, 7, 13, 16, 17])],
+    [({}, EPOCH_ENDS), ({"val_check_interval": 4}, [3, 7, 13, 16, 17])],
 )
 def test_longer_and_shorter_epochs_run_whole_and_are_validated(settings, flags, validated_after):
     settings["mixture_schedule"] = SCHEDULE
@@ -102,12 +102,12 @@ def test_the_batch_size_changes_in_mid_epoch(tmp_path, settings, change, flags, 
 
 @pytest.mark.parametrize(("flags", "steps"), [({"max_epochs": 1}, 2), ({}, 3), ({"max_epochs": 9, "max_steps": 4}, 4)])
 def test_an_epoch_with_nothing_left_gives_way_to_the_next(tmp_path, settings, flags, steps):
+    settings["mixture"] = "c*3"
     checkpoint = saved_after(2, settings, tmp_path)
-    with pytest.warns(UserWarning, match=r"takes no more\.\nEpoch 0 has nothing left\. Epoch 1 now has 1 step\.$"):
-        resumed = fit(settings | {"samples_per_epoch": 2, "on_changed_data": "continue"}, checkpoint, **flags)
+    with pytest.warns(UserWarning, match=r"Epoch 0 has nothing left\.\s+Epoch 1 now has 1 step\.$"):
+        resumed = fit(settings | {"mixture": "c", "on_changed_data": "continue"}, checkpoint, **flags)
     assert resumed.logger.steps == [(step, step - 1) for step in range(2, steps)]
-    if steps == 3:
-        assert rows_of(fit(settings, max_steps=2), resumed) == list(IDS["a"])
+    assert rows_of(resumed) == sorted([*IDS["c"]] * (steps - 2))
 
 
 def test_a_limit_that_would_end_a_later_epoch_inside_a_step_is_refused_at_the_start(tmp_path, settings):
@@ -116,7 +116,7 @@ def test_a_limit_that_would_end_a_later_epoch_inside_a_step_is_refused_at_the_st
         fit(settings | {"mixture_schedule": SCHEDULE}, limit_train_batches=7, max_epochs=1)
     with pytest.raises(ConfigError, match="Give it as a count"):
         fit(settings | changed, checkpoint, limit_train_batches=0.5)
-    with pytest.warns(UserWarning, match="(?s)in steps, was None and is 1.*ends the epoch before all of those"):
+    with pytest.warns(UserWarning, match="Epoch 0 has nothing left"):
         assert len(fit(settings | changed, checkpoint, limit_train_batches=2).steps) == 1
     settings["mixture_schedule"] = SCHEDULE
     fit(settings, max_steps=1, limit_train_batches=8).trainer.save_checkpoint(checkpoint)
@@ -221,7 +221,7 @@ def _fit_on_ranks(settings, checkpoint, failing_rank=None):
         raise DataError("The cache is gone.")
 
     if os.environ["RANK"] == str(failing_rank):
-        state.continue_from = fail
+        PlannedSplit.continued = fail
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         module = fit(settings, checkpoint, devices=rank_count(), strategy="ddp", max_epochs=3)

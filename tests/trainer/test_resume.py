@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import signal
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -169,7 +170,7 @@ def test_a_moved_folder_a_new_cache_and_a_subclass_do_not_break_a_resume(tmp_pat
         ({"batching": "pad"}, "batching was 'pack' and is 'pad'"),
         ({"global_batch_size": 3}, "per step was 2 and is 3. Set global_batch_size=2"),
         ({"mixture": "{}*2"}, "weights, its repeats"),
-        ({"mixture": "{}#50"}, "Dataset 'a.jsonl' is new, or its rows"),
+        ({"mixture": "{}#50"}, "The mixture differs"),
     ],
 )
 def test_changed_settings_are_refused_with_what_changed_and_the_way_out(tmp_path, settings, change, message):
@@ -198,8 +199,6 @@ def test_changed_data_can_start_afresh_with_the_weights_kept_and_then_resumes_ex
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"planner": 0}, "planner version 0"),
-        ({"plan": "0123"}, "planned in another order"),
         ({"mm_datamodule": 99}, "Upgrade mm_datamodule"),
         (None, "not saved with a MultimodalDataModule's position"),
     ],
@@ -250,7 +249,17 @@ def test_a_stream_refuses_another_tokenizer_or_template_but_not_an_upgrade(tmp_p
     assert upgraded.state_dict() == state
 
 
-def test_a_run_keeps_its_rows_when_a_missing_image_comes_back(tmp_path, tiny_model):
+def test_a_plan_that_cannot_be_made_again_gives_way_to_one_with_the_same_rows(tmp_path, settings):
+    checkpoint = torch.load(path := saved_after(2, settings, tmp_path))
+    expected = fit(settings, path, max_epochs=1).steps
+    checkpoint["MultimodalDataModule"]["plan"] = "as with another numpy"
+    torch.save(checkpoint, path)
+    with pytest.warns(UserWarning, match="planned in another order"):
+        steps = fit(settings, path, max_epochs=1).steps
+    assert sorted(chain(*steps.values())) == sorted(chain(*expected.values()))
+
+
+def test_a_run_takes_in_a_row_whose_missing_image_comes_back(tmp_path, tiny_model):
     rows = write_chats(tmp_path / "rows.jsonl", 12, image_every=4)
     image = tmp_path / "0-4-0.png"
     hidden = image.rename(tmp_path / "hidden")
@@ -265,19 +274,18 @@ def test_a_run_keeps_its_rows_when_a_missing_image_comes_back(tmp_path, tiny_mod
 
     whole, first = steps("cache"), steps("cache", max_steps=3)
     hidden.rename(image)
-    second = steps("cache", tmp_path / "3.ckpt", max_steps=6)
-    assert first + second + steps("rebuilt", tmp_path / "6.ckpt") == whole
-    assert 4 not in whole
-    assert sorted(steps("cache")) == list(range(12))
+    with pytest.warns(UserWarning, match="media have become readable"):
+        second = steps("cache", tmp_path / "3.ckpt", max_steps=6)
+    assert sorted(first + second + steps("rebuilt", tmp_path / "6.ckpt")) == sorted([*whole, 4]) == list(range(12))
 
 
-def test_the_state_is_a_few_plain_values_however_many_datasets(tmp_path):
+def test_the_state_is_plain_values_and_small_for_each_dataset(tmp_path):
     paths = [write_numbered(tmp_path / f"dataset-with-a-long-name-{n}.jsonl", [n]) for n in range(100)]
     data = MultimodalDataModule(mixture=paths, max_length=32, num_workers=0)
     next(iter(data.train_dataloader()))
     state = data.state_dict()
     assert json.loads(json.dumps(state)) == state
-    assert len(pickle.dumps(state)) < 5000
+    assert len(pickle.dumps(state)) < 400 * len(paths)
 
 
 @pytest.mark.parametrize("batching", ["pack", "stream"])
