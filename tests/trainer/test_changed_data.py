@@ -58,7 +58,7 @@ def test_longer_and_shorter_epochs_run_whole_and_are_validated(settings, flags, 
     assert ([step for step, _ in ends], validated, module.estimated_steps) == (EPOCH_ENDS, validated_after, 17)
     trainer = module.trainer
     assert (type(trainer), trainer.reload_dataloaders_every_n_epochs) == (Trainer, 0)
-    assert trainer.val_check_interval == flags.get("val_check_interval", 1.0)
+    assert trainer.val_check_interval == (8 if flags else 1.0)  # four steps of two micro-batches
 
 
 @pytest.mark.parametrize("flags", [{}, {"max_epochs": -1, "max_steps": 6, "limit_train_batches": 6}])
