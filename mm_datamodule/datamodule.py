@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.batching.divisors import LossMean
+from mm_datamodule.batching.loss_use import Objective
 from mm_datamodule.encoding.encoder import load_encoder
 from mm_datamodule.errors import UserError
 from mm_datamodule.index.cache import default_cache_dir
@@ -27,7 +28,6 @@ from mm_datamodule.run.run import Run
 from mm_datamodule.run.settings import (
     Batching,
     Mixture,
-    Objective,
     Settings,
     Split,
     parse_budget,
@@ -92,7 +92,8 @@ class MultimodalDataModule(LightningDataModule):
             trial. Multimodal batches are then padded.
         label_logits_only: Make the model compute logits only where there is a label. The loss is the same.
         share_prefixes: Compute once the tokens and media that a pack's samples begin with alike.
-        objective: With "preference", each row is a prompt with a chosen and a rejected answer.
+        objective: With "preference", each row is a prompt with a chosen and a rejected answer. With "rated", it is a
+            prompt with one or more answers, and a reward for each.
         loss_mean: What counts alike in a step's loss: each label token, each sample, or with "sqrt" a sample of n
             labels as √n. Anything but "token" needs `batch_loss`, as loss weights do.
         mixture_schedule: Later mixtures, as [{step: 900, mixture: "best"}]. Each holds from that optimizer step on.

@@ -94,6 +94,18 @@ def pair(question, chosen, rejected, images=()):
     return {"prompt": [prompt], "chosen": [first], "rejected": [second], "images": list(images)}
 
 
+def rated_rows(folder, count, seed=0):
+    """Prompts with one to four rated answers. Of every three, the first two are on the images 0.png and 1.png."""
+    rng, rows = random.Random(seed), []
+    for number, row in enumerate(pair_rows(folder, count, seed)):
+        answers = [sentence(rng, 1, 6) for _ in range(4 - number % 4)]
+        rewards = [round(rng.uniform(-1, 1), 2) for _ in answers]
+        rows.append(
+            {"prompt": sentence(rng, 1, 6), "completions": answers, "rewards": rewards, "images": row["images"]}
+        )
+    return rows
+
+
 def pair_rows(folder, count, seed=0):
     """Pairs of unlike lengths. Of every three, the first two are on the images 0.png and 1.png."""
     rng = random.Random(seed)

@@ -127,9 +127,9 @@ def complaints(row, spec):
     """What a user would be told about this row."""
     if "type" in row:  # a content part on its own
         row = {"messages": [{"role": "user", "content": [row]}]}
-    is_pair = any("rejected" in column for column in row)
+    reads = "pairs" if any("rejected" in column for column in row) else "rated" if "rewards" in row else "answers"
     try:
-        parsed = RowParser(replace(spec, filters=(), reads="pairs" if is_pair else "answers"), "/data").parse(row)
+        parsed = RowParser(replace(spec, filters=(), reads=reads), "/data").parse(row)
     except (BadSampleError, AmbiguousRowError) as error:
         return [str(error)]
     return [notice.text for notice in parsed.notices if notice.kind in ("warning", "unread")]

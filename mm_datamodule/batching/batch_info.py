@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from mm_datamodule.batching.loss_use import LossUse
+from mm_datamodule.batching.loss_use import LossUse, Objective
+from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.bad_rows import BadRow
 
 
@@ -22,6 +23,8 @@ class SampleInfo:
     label_tokens: int
     part: int = 0  # which of its row's samples it is, from 0, where a row has several
     shared_tokens: int = 0  # its first tokens that an earlier sample of the pack computes
+    group: int = 0  # counts from 0 in its micro-batch. A pair's sides, or a row's rated answers, have the same
+    reward: float | None = None  # of a rated answer
     preferred: bool | None = None  # a pair is two consecutive samples: the chosen one, and then the rejected one
     digest: int = 0  # in preference data: 64 bits for its tokens and its decoded media
     # What multiplies each label's loss, as runs of (labels, weight) in the labels' order. None if all weights are 1.
@@ -41,9 +44,10 @@ class BatchInfo:
     # Where each sample's own tokens begin in `labels.flatten()`. None if a user's collator has rearranged the labels.
     starts: tuple[int, ...] | None = None
     # What the micro-batch's summed loss is divided by, if that is not the batch's `num_items_in_batch`. Like that, it
-    # is the whole step's total, less the divisions that come later. For preference data it counts pairs.
+    # is the whole step's total, less the divisions that come later. It may count pairs or rated answers.
     divisor: float | None = None
     chosen_divisor: float | None = None  # the same for a loss on the labels of the chosen answers
+    rated: bool = False  # whether the data is of rated answers, even if this batch holds only fillers
     weighted: bool = False  # whether the run has loss weights or another `loss_mean`, even if this batch shows none
     micro_batches: tuple[Self, ...] = ()  # each one's own info, if the batch is a list of micro-batches
     use: LossUse = field(default_factory=LossUse, repr=False, compare=False)  # shared by all batches of a run
@@ -67,14 +71,24 @@ class BatchInfo:
         return self.chosen_divisor is not None or any(sample.preferred is not None for sample in self.samples)
 
     @property
+    def objective(self) -> Objective:
+        return "rated" if self.rated else "preference" if self.has_pairs else "sft"
+
+    @property
     def has_weights(self) -> bool:
         return self.weighted or any(sample.label_weights for sample in self.samples)
 
+    def sample_weights(self) -> Tensor:
+        """Return the `loss_weight` of each answer's row, on the CPU. A step on weighted rated rows must ask for it."""
+        if self.objective == "sft":
+            raise ConfigError("In supervised data each label may have a weight of its own. Use batch_loss.")
+        self.use.applies_weights = True
+        weights = [sample.label_weights[0][1] if sample.label_weights else 1.0 for sample in self.samples]
+        return torch.tensor(weights, dtype=torch.float32, device="cpu")
+
     def pair_weights(self) -> Tensor:
         """Return each pair's `loss_weight`, on the CPU. A training step on weighted pairs must ask for them."""
-        self.use.applies_weights = True
-        weights = [sample.label_weights[0][1] if sample.label_weights else 1.0 for sample in self.samples[::2]]
-        return torch.tensor(weights, dtype=torch.float32, device="cpu")
+        return self.sample_weights()[::2]
 
     @classmethod
     def join(cls, infos: Sequence[Self], **shared: Any) -> Self:
@@ -84,6 +98,7 @@ class BatchInfo:
             slots=sum(info.slots for info in infos),
             cost=sum(info.cost for info in infos),
             skipped=tuple(row for info in infos for row in info.skipped),
+            rated=any(info.rated for info in infos),
             weighted=any(info.weighted for info in infos),
             micro_batches=tuple(replace(info, **shared) for info in infos),
             **shared,

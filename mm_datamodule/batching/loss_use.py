@@ -1,12 +1,22 @@
-"""Noticing a training step whose loss passes over the data's weights or pairs, as `model(**batch).loss` would."""
+"""Noticing a training step whose loss passes over weights, pairs or rewards, as `model(**batch).loss` would."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mm_datamodule.errors import ConfigError
+
+Objective: TypeAlias = Literal["sft", "preference", "rated"]
+_OWN_LOSS = "the loss from mm_datamodule.sample_log_probs(model, batch, data.batch_info(batch_idx))"
+NOT_SUPERVISED = {
+    "preference": 'The data has objective="preference", and a loss on both answers alike trains on the rejected ones. '
+    f"Use PreferenceTuner, or build {_OWN_LOSS}.",
+    "rated": 'The data has objective="rated", and a loss on all answers alike trains on the bad ones. '
+    f"Build {_OWN_LOSS} and each sample's reward.",
+}
 
 
 @dataclass
@@ -14,21 +24,18 @@ class LossUse:
     """The loader notes what its batches have needed, and the loss functions note what they have done."""
 
     has_weights: bool = False
-    has_pairs: bool = False
+    objective: Objective = "sft"
     applies_weights: bool = False
     tells_samples_apart: bool = False
 
     def check(self) -> None:
-        if self.has_pairs and not self.tells_samples_apart:
+        if self.objective != "sft" and not self.tells_samples_apart:
+            raise ConfigError(NOT_SUPERVISED[self.objective])
+        if self.objective != "sft" and self.has_weights and not self.applies_weights:
+            noun, method = ("answers", "sample_weights") if self.objective == "rated" else ("pairs", "pair_weights")
             raise ConfigError(
-                'The data has objective="preference", and this step took the loss of both answers alike, which trains '
-                "on the rejected ones. Use PreferenceTuner, or build the loss from "
-                "mm_datamodule.sample_log_probs(model, batch, data.batch_info(batch_idx))."
-            )
-        if self.has_pairs and self.has_weights and not self.applies_weights:
-            raise ConfigError(
-                "The pairs have a loss_weight, and this step did not apply it. Multiply the pairs' losses by "
-                "data.batch_info(batch_idx).pair_weights(), or use PreferenceTuner."
+                f"The {noun} have a loss_weight, and this step did not apply it. Multiply the {noun}' losses by "
+                f"data.batch_info(batch_idx).{method}()."
             )
         if self.has_weights and not self.applies_weights:
             raise ConfigError(

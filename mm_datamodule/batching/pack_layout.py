@@ -42,8 +42,8 @@ class PackLayout:
             )
         raise _NotPrepared(
             "The samples of this pack share their first tokens, which stock attention cannot follow. Call "
-            "mm_datamodule.use_packed_attention(model) before training, or turn share_prefixes off. Preference pairs "
-            'share their prompt unless they are padded, with batching="bucket".'
+            "mm_datamodule.use_packed_attention(model) before training, or turn share_prefixes off. Pairs and "
+            'rated answers share their prompt unless they are padded, with batching="bucket".'
         )
 
     __getitem__ = __getattr__

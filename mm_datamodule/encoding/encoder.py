@@ -105,13 +105,14 @@ class Encoder:
         """Return what to measure and encode for each of a row's samples. Most rows are one sample as they are."""
         if not isinstance(row, Conversation):
             return [row]
-        if row.rejected:
-            sides = [replace(row, rejected=None), replace(row.rejected, weight=row.weight)]
+        if row.others or row.reward is not None:
+            sides = [replace(side, others=(), reward=None, weight=row.weight) for side in (row, *row.others)]
             parts = [part for side in sides for part in self.parts(side, options)]
             if len(parts) > len(sides):
+                name = "a side of the pair" if row.reward is None else "a completion"
                 raise BadSampleError(
-                    "a side of the pair has several answers, and the chat template writes an earlier one otherwise "
-                    'than the model must. Set train_on="last_answer", or end each side with its first answer.'
+                    f"{name} has several answers, and the chat template writes an earlier one otherwise "
+                    'than the model must. Set train_on="last_answer", or end each with its first answer.'
                 )
             return parts
         if options.prompt_only or self.train_on == "all" or row.plain:

@@ -42,7 +42,7 @@ class FilteredIndex(NamedTuple):
     key: str  # changes with any of its samples
     rows: Mask  # those that the mixture takes
     usable: Mask  # by the samples' numbers
-    groups: SortedGroups  # one for each sample or pair
+    groups: SortedGroups  # one for each sample, pair or rated row
     statistics: Statistics
 
 
@@ -109,6 +109,7 @@ class IndexedDataset:
             notices=self.index.notices,
             totals=notes["totals"],
             with_media=notes["with_media"],
+            largest_group=notes["largest_group"],
             notable=derived.read("notable"),
         )
 
@@ -120,25 +121,24 @@ class IndexedDataset:
         return digest(repr((derived.file.path.name, self.index.file.path.name, source.file_names)))
 
     def _explain(self, rules: LengthRules, row: int, status: RowStatus, uncut_length: int) -> BadRow:
-        fitted = self.fitted(row, row + 1, rules) if self.dataset.has_pairs else None
-        if fitted and fitted.pairs and fitted.pairs.causes:
-            return BadRow.at(self.dataset, row, fitted.pairs.causes[0], too_long=status != RowStatus.BAD)
+        fitted = self.fitted(row, row + 1, rules) if self.dataset.has_groups else None
+        if fitted and fitted.groups and fitted.groups.causes:
+            return BadRow.at(self.dataset, row, fitted.groups.causes[0], too_long=status != RowStatus.BAD)
         if status != RowStatus.BAD:
             return BadRow.at(self.dataset, row, rules.lost_by_cut(uncut_length), too_long=True)
         return BadRow.at(self.dataset, row, self.index.causes.get(row, NO_LABEL))
 
 
 def _samples(fitted: FittedRows, taken: Numbers, *, is_packed: bool) -> Samples:
-    """Return the usable samples of some rows. Only in a pack do the sides of a pair share their trunk."""
+    """Return the usable samples of some rows. Only in a pack do a group's samples share their trunk."""
     numbers = fitted.samples_of(taken)
     samples, rows = np.zeros(len(numbers), SAMPLE), fitted.rows[numbers]
     samples["row"], samples["part"], samples["number"] = rows, numbers - fitted.firsts[rows], numbers
     samples["length"] = fitted.lengths[numbers]
     for name in ("label_tokens", "media_tokens", "media_kinds"):
         samples[name] = getattr(fitted, name)[numbers]
-    if pairs := fitted.pairs:
-        rejected, pair_numbers = samples[1::2], numbers[1::2] // 2
-        rejected["attached"] = True
+    if groups := fitted.groups:
+        samples["attached"] = samples["part"] > 0
         if is_packed:
-            rejected["shared"], rejected["shared_media"] = pairs.trunks[pair_numbers], pairs.trunk_media[pair_numbers]
+            samples["shared"], samples["shared_media"] = groups.shared[numbers], groups.shared_media[numbers]
     return samples

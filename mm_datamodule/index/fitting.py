@@ -27,17 +27,17 @@ class RowStatus(IntEnum):
     DROPPED = 3  # by overlong="drop"
     EXCLUDED = 4  # by the dataset's `exclude`
     IN_EVALUATION = 5  # a training row that the validation or the test data has too
-    UNLABELLED = 6  # a cut left no label or would break a prompt, or a pair is lost for its length
+    UNLABELLED = 6  # a cut left no label or would break a prompt, or a group is lost for its length
     BAD = 7
 
 
 @dataclass(frozen=True, kw_only=True)
-class FittedPairs:
-    """The arrays have an entry for each pair, whose sides are the samples 2n and 2n + 1."""
+class FittedGroups:
+    """For rows whose samples are never parted. The arrays have an entry for every sample."""
 
-    trunks: Ints  # the tokens that its rejected side takes from its chosen side in a pack
-    trunk_media: Ints  # those of them that stand for media
-    causes: dict[int, str]  # by row, why a pair is bad although each of its sides is sound
+    shared: Numbers  # the tokens that it takes in a pack from the sample before it in its row
+    shared_media: Numbers  # those of them that stand for media
+    causes: dict[int, str]  # by row, why it is bad although each of its samples is sound
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class FittedRows:
     label_tokens: Numbers
     media_tokens: Numbers
     media_kinds: NDArray[np.uint8]  # a bit for each of MEDIA_KINDS
-    pairs: FittedPairs | None = None  # for preference data
+    groups: FittedGroups | None = None  # for pairs and rated answers
 
     def samples_of(self, rows: Numbers) -> Ints:
         """Return the usable samples of these rows, in their order."""
@@ -76,21 +76,22 @@ class LengthRules:
     overlong: Overlong
     prompts: bool = False  # the samples have no labels, and a cut would break them
     bounds: tuple[float, float] = (1, np.inf)  # a dataset's own min_length and max_length, which filter its rows
-    # If preference pairs are packed: the most slots that one may take, and the tokens between two samples.
-    pair_slots: int | None = None
+    has_pairs: bool = False  # a row's two samples must differ
+    # If each row is one group, and packed: the most slots that one may take, and the tokens between two samples.
+    group_slots: int | None = None
     separator: int = 0
 
     def for_dataset(self, dataset: OpenDataset) -> Self:
         spec = dataset.source.spec
         bounds = spec.min_length or 1, spec.max_length or np.inf
-        return replace(self, prompts=dataset.options.prompt_only, bounds=bounds)
+        return replace(self, prompts=dataset.options.prompt_only, has_pairs=dataset.has_pairs, bounds=bounds)
 
     def overlong_error(self, rows: FittedRows, among: Numbers, describe: Callable[[int], str]) -> DataError | None:
         """Return the error for the first of the rows `among` that is too long, if `overlong` is "raise"."""
         if self.overlong != "raise" or not len(found := rows.overlong_among(among)):
             return None
-        if rows.pairs and rows.uncut_lengths[found[0]] <= self.max_length:
-            return DataError(f"{describe(int(found[0]))}: {rows.pairs.causes[int(found[0])]}")
+        if rows.groups and rows.uncut_lengths[found[0]] <= self.max_length:
+            return DataError(f"{describe(int(found[0]))}: {rows.groups.causes[int(found[0])]}")
         return DataError(
             f"{describe(int(found[0]))}: the sample has {rows.uncut_lengths[found[0]]:,} tokens, and max_length is "
             f'{self.max_length}.\nRaise max_length, or set overlong="truncate" or "drop".'
@@ -135,7 +136,7 @@ def fit_rows(index: RowIndex, count: int, rules: LengthRules) -> FittedRows:
     if rules.overlong == "drop":
         statuses[too_long] = RowStatus.DROPPED
     statuses[(uncut < shortest) | (uncut > longest)] = RowStatus.FILTERED
-    pairs = _fit_pairs(index, lengths, statuses, rules) if len(index.alike) else None
+    groups = _fit_groups(index, lengths, statuses, rules) if len(index.alike) else None
 
     starts = np.flatnonzero(np.diff(rows, prepend=-1))
 
@@ -161,31 +162,35 @@ def fit_rows(index: RowIndex, count: int, rules: LengthRules) -> FittedRows:
         label_tokens=labels,
         media_tokens=np.minimum(_tokens_kept(index.media_spans, lengths), lengths),
         media_kinds=media_kinds,
-        pairs=pairs,
+        groups=groups,
     )
 
 
-def _fit_pairs(index: RowIndex, lengths: Numbers, statuses: NDArray[np.uint8], rules: LengthRules) -> FittedPairs:
-    """Give both sides of each pair one status, in `statuses`: a pair is used whole or not at all."""
-    rows, _, trunks = index.samples[::2].T
-    sides = statuses.reshape(-1, 2)
-    slots = lengths[::2].astype(np.int64) + lengths[1::2] - trunks + rules.separator * (trunks == 0)
-    joint = np.where((sides == RowStatus.FILTERED).any(1), np.uint8(RowStatus.FILTERED), sides.max(1))
-    causes = {}
-    for pair in np.flatnonzero((joint <= RowStatus.CUT) & (lengths.reshape(-1, 2).max(1) <= index.alike)).tolist():
-        was_cut = index.samples[2 * pair : 2 * pair + 2, 1].max() > index.alike[pair]
+def _fit_groups(index: RowIndex, lengths: Numbers, statuses: NDArray[np.uint8], rules: LengthRules) -> FittedGroups:
+    """Give all the samples of each row one status, in `statuses`: a group is used whole or not at all."""
+    rows, uncut, limits = index.samples.T
+    is_later = np.diff(rows, prepend=-1) == 0
+    starts, shared = np.flatnonzero(~is_later), limits * is_later
+    sizes = np.diff(starts, append=len(rows))
+    slots = np.add.reduceat(lengths - shared + rules.separator * (is_later & (shared == 0)), starts, dtype=np.int64)
+    joint = np.maximum.reduceat(statuses, starts)
+    joint[np.logical_or.reduceat(statuses == RowStatus.FILTERED, starts)] = RowStatus.FILTERED
+    alike, causes = np.maximum.reduceat(index.alike, starts), {}
+    is_same = rules.has_pairs & (np.maximum.reduceat(lengths, starts) <= alike)
+    for group in np.flatnonzero((joint <= RowStatus.CUT) & is_same).tolist():
+        first = starts[group]
+        was_cut = uncut[first : first + 2].max() > alike[group]
         when = f" after the cut to max_length={rules.max_length}" if was_cut else ""
-        causes[int(rows[pair])] = f"its chosen and rejected sides are the same{when}, so it has nothing to teach."
-        joint[pair] = RowStatus.UNLABELLED if was_cut else RowStatus.BAD
-    for pair in np.flatnonzero((joint <= RowStatus.CUT) & (slots > (rules.pair_slots or np.inf))).tolist():
-        causes[int(rows[pair])] = (
-            f"its prompt and its two answers take {slots[pair]:,} token slots, and a micro-batch has "
-            f"{rules.pair_slots:,}. Raise micro_batch_size, so that they fit side by side."
+        causes[int(rows[first])] = f"its chosen and rejected sides are the same{when}, so it has nothing to teach."
+        joint[group] = RowStatus.UNLABELLED if was_cut else RowStatus.BAD
+    for group in np.flatnonzero((joint <= RowStatus.CUT) & (slots > (rules.group_slots or np.inf))).tolist():
+        causes[int(rows[starts[group]])] = (
+            f"its prompt and its {sizes[group]} answers take {slots[group]:,} token slots, and a micro-batch has "
+            f"{rules.group_slots:,}. Raise micro_batch_size, so that they fit side by side."
         )
-        joint[pair] = RowStatus.DROPPED if rules.overlong == "drop" else RowStatus.UNLABELLED
-    sides[:] = joint[:, None]
-    media_tokens = _tokens_kept(index.media_spans, index.samples[:, 2])[::2]
-    return FittedPairs(trunks=trunks, trunk_media=media_tokens, causes=causes)
+        joint[group] = RowStatus.DROPPED if rules.overlong == "drop" else RowStatus.UNLABELLED
+    statuses[:] = np.repeat(joint, sizes)
+    return FittedGroups(shared=shared, shared_media=_tokens_kept(index.media_spans, shared), causes=causes)
 
 
 def _tokens_kept(spans: Numbers, lengths: Numbers) -> Numbers:

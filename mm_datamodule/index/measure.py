@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder
 from mm_datamodule.errors import BadSampleError, DataError, MediaError, MissingMediaError
 from mm_datamodule.index.numbers import MeasuredRow, RowIndex
-from mm_datamodule.index.prefix_hashes import SampleHashes, hash_pair, hash_row, turn_tokens
+from mm_datamodule.index.prefix_hashes import SampleHashes, hash_group, hash_row, turn_tokens
 from mm_datamodule.index.row_ids import RowIdentifier, RowIdentity, has_decoded_media
 from mm_datamodule.mixture.spec import where_option_goes
 from mm_datamodule.sources import Source
@@ -43,6 +43,11 @@ class OpenDataset:
     def has_pairs(self) -> bool:
         """Whether each row has two samples: the chosen side of a preference pair, and the rejected one."""
         return self.source.spec.reads == "pairs"
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether each row's samples are never parted, as a pair's sides and a prompt's rated answers."""
+        return self.source.spec.reads in ("pairs", "rated")
 
     def describe(self, row: int) -> str:
         file, number = self.source.locate(row)
@@ -78,6 +83,11 @@ class OpenDataset:
         if number >= len(parts := self.encoder.parts(row, self.options)):
             raise BadSampleError("it has changed since it was indexed, and now has fewer answers.")
         return parts[number]
+
+    def reward(self, row: ParsedRow, part: int) -> float | None:
+        if isinstance(row, Conversation) and row.reward is not None:
+            return (row, *row.others)[part].reward
+        return None
 
     def identify(self, number: int, row: ParsedRow, identifier: RowIdentifier | None = None) -> RowIdentity:
         """Raises MediaError. Rows that are read together may share an `identifier`."""
@@ -141,14 +151,13 @@ class OpenDataset:
             if found := notices_of(content, layouts):
                 notices.add(row, found)
         conversations = [content for content in parsed.values() if isinstance(content, Conversation)]
-        conversations += [chosen.rejected for chosen in conversations if chosen.rejected]
-        has_video = any(item.kind == "video" for content in conversations for item in content.media)
+        has_video = any(item.kind == "video" for content in conversations for item in content.all_media)
         return measured, has_video
 
     def _prefix_hashes(self, layouts: list[Layout] | BadSampleError) -> Sequence[SampleHashes]:
         if isinstance(layouts, BadSampleError) or not self.options.with_content:
             return ()
-        hash_all = hash_pair if self.has_pairs else hash_row
+        hash_all = hash_group if self.has_groups else hash_row
         return hash_all([(layout, layout.content) for layout in layouts if layout.content], self._is_turn_token)
 
     @cached_property

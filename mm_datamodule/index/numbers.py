@@ -19,7 +19,7 @@ from mm_datamodule.types.conversation import MEDIA_KINDS
 from mm_datamodule.types.layout import Layout
 from mm_datamodule.types.notices import NoticeCounts
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 MOST = 2**31 - 1  # rows, and samples, of one dataset
 
 Numbers = NDArray[np.int32]
@@ -32,7 +32,7 @@ _FIELDS = ("samples", *_BY_SAMPLE, "alike", "unreadable", *_BY_ROW)
 class MeasuredRow(NamedTuple):
     number: int
     samples: Sequence[Layout] | BadSampleError
-    hashes: Sequence[SampleHashes] = ()  # one for each sample, if prefixes are to be shared or the row is a pair
+    hashes: Sequence[SampleHashes] = ()  # one for each sample, if prefixes are to be shared or the row is one group
     identity: RowIdentity = RowIdentity()
 
 
@@ -48,7 +48,7 @@ class RowIndex:
     label_spans: Numbers  # [spans, 3]: sample, start, end
     media_spans: Numbers  # [spans, 4]: sample, start, end, place of the kind in MEDIA_KINDS
     prefix_hashes: Numbers  # [hashes, 5]: sample, a prefix's tokens, its media tokens, the two halves of its digest
-    alike: Numbers  # [pairs]: for preference data, how many tokens the two sides of each pair begin with alike
+    alike: Numbers  # [samples], if each row is one group: how many tokens each begins with like the one before it
     unreadable: Numbers  # the bad rows whose media file may be mended while the row stays the same
     identities: Ids  # [rows, 4]: the row, and the first three fields of its `RowIdentity`
     media_ids: Ids  # [items, 2]: row, the fingerprint of one of its distinct media items
@@ -141,7 +141,7 @@ class RowIndex:
         places = {
             "samples": (first, last),
             **{name: between(name, first, last) for name in _BY_SAMPLE},
-            "alike": (first // 2, last // 2),
+            "alike": (first, last),
             **{name: between(name, start, stop) for name in ("unreadable", *_BY_ROW)},
             "bad_rows": (first_bad, last_bad),
             "cause_ends": (first_bad, last_bad),
@@ -223,7 +223,7 @@ def _in_row_order(arrays: Arrays) -> Arrays:
         places = np.argsort(order)
         arrays["samples"] = arrays["samples"][order]
         if len(arrays["alike"]):
-            arrays["alike"] = arrays["alike"][order[::2] // 2]
+            arrays["alike"] = arrays["alike"][order]
         for name in _BY_SAMPLE:
             arrays[name][:, 0] = places[arrays[name][:, 0]]
             arrays[name] = arrays[name][np.argsort(arrays[name][:, 0], kind="stable")]

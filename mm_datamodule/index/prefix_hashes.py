@@ -26,7 +26,7 @@ class SampleHashes(NamedTuple):
     depths: list[int]  # the hashed lengths, ascending
     media_depths: list[int]  # the media tokens within each
     digests: NDArray[np.uint64]
-    alike: int | None = None  # on the rejected side of a pair: how many tokens both sides begin with alike
+    alike: int | None = None  # in a row that is one group: how many tokens it begins with like the sample before
 
 
 def turn_tokens(tokenizer: Any) -> NDArray[np.bool_]:
@@ -60,17 +60,25 @@ def hash_row(samples: Sequence[tuple[Layout, Content]], is_turn_token: NDArray[n
     return hashes
 
 
-def hash_pair(sides: Sequence[tuple[Layout, Content]], is_turn_token: NDArray[np.bool_]) -> list[SampleHashes]:
-    """Hash a preference pair. Each side's limit is the pair's trunk, since only that can be shared with other pairs."""
-    (chosen, content), (rejected, _) = sides
-    mine, theirs = (_running_digests(*side) for side in sides)
-    most = min(len(mine), len(theirs))
-    differ = np.flatnonzero(mine[:most] != theirs[:most])
-    alike = int(differ[0]) if len(differ) else most
-    trunk = min(alike, chosen.label_spans[0][0] - 1, rejected.label_spans[0][0] - 1)
-    trunk = _outside_media(_outside_media(trunk, chosen), rejected)
-    depths = sorted({*_likely_partings(chosen, content, trunk, is_turn_token), trunk} - {0})
-    return [_hashes_at(depths, trunk, chosen, mine), _hashes_at([], trunk, rejected, theirs)._replace(alike=alike)]
+def hash_group(samples: Sequence[tuple[Layout, Content]], is_turn_token: NDArray[np.bool_]) -> list[SampleHashes]:
+    """Hash a row that is one group. A later sample's limit is what it takes from the sample before it.
+
+    The first one stands for the group. Its limit is the trunk of them all, since only that can be shared with others.
+    """
+    digests = [_running_digests(layout, content) for layout, content in samples]
+    first, content = samples[0]
+    later = []
+    for ((before, _), theirs), ((layout, _), own) in pairwise(zip(samples, digests, strict=True)):
+        most = min(len(theirs), len(own))
+        differ = np.flatnonzero(theirs[:most] != own[:most])
+        alike = int(differ[0]) if len(differ) else most
+        shared = min(alike, before.label_spans[0][0] - 1, layout.label_spans[0][0] - 1)
+        shared = _outside_media(_outside_media(shared, before), layout)
+        later.append(_hashes_at([], shared, layout, own)._replace(alike=alike))
+    alone = _outside_media(min(first.label_spans[0][0] - 1, len(digests[0])), first)
+    trunk = min((one.limit for one in later), default=alone)
+    depths = sorted({*_likely_partings(first, content, trunk, is_turn_token), trunk} - {0})
+    return [_hashes_at(depths, trunk, first, digests[0])._replace(alike=0), *later]
 
 
 def _hashes_at(depths: list[int], limit: int, layout: Layout, digests: NDArray[np.uint64]) -> SampleHashes:

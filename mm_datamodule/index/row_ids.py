@@ -77,7 +77,8 @@ class RowIdentifier:
             row_id = prompt = _digest([row.weight, row.fields.get("input_ids"), row.fields.get("labels"), media])
         else:
             values = as_values(row)
-            row_id = _digest([*values, *([as_values(row.rejected)] if row.rejected else ())])
+            rewards = [side.reward for side in (row, *row.others) if side.reward is not None]
+            row_id = _digest([*values, *map(as_values, row.others), *rewards])
             prompt = row_id if row.plain else _digest(_first_question(values[0]))
         value = row.columns.get(self._spec.group_by) if self._spec.group_by else None
         group_by = NO_ID if value is None else _digest([self._spec.group_by, str(value)])

@@ -14,7 +14,7 @@ from mm_datamodule.planning.tree import PrefixTree
 
 
 class _Hashed(NamedTuple):
-    """The distinct samples that a mixture takes from one dataset, in file order. A pair's chosen side stands for it."""
+    """The distinct samples that a mixture takes from one dataset, in file order. A group's first one stands for it."""
 
     lengths: Ints
     limits: Ints

@@ -41,10 +41,11 @@ class SplitIndex:
         self, selection: Selection, indexed: Sequence[IndexedDataset], filters: Sequence[RowFilter], chosen: ChosenRows
     ) -> None:
         self.datasets, self.indexed, self.filters = selection.datasets, indexed, filters
-        self.has_pairs = self.datasets[0].has_pairs
+        self.has_pairs, self.has_groups = self.datasets[0].has_pairs, self.datasets[0].has_groups
         # Of all the rows that any of the split's mixtures takes
         self.filtered = [self._filtered(n, selection.rows_of(n), chosen.get((n, 0))) for n in range(len(indexed))]
         self.statistics = [one.statistics for one in self.filtered]
+        self.largest_group = max(one.largest_group for one in self.statistics)
 
     def components(self, shares: Sequence[SelectedShare], chosen: ChosenRows) -> list[MixtureComponent]:
         """A dataset's largest component goes on from its largest one before, and so on down."""

@@ -62,9 +62,10 @@ class Statistics:
     bad_rows: BadRows
     overlong_error: DataError | None  # what overlong="raise" has to say of the first row that is too long
     notices: NoticeCounts  # of all the dataset's rows, whether the mixture takes them or not
-    # Of the usable samples, under the names of `weight_by` and "media_tokens". In "samples", a pair counts as one.
+    # Of the usable samples, under the names of `weight_by` and "media_tokens". In "samples", a group counts as one.
     totals: dict[str, int]
     with_media: dict[MediaKind, int]  # how many samples hold each kind
+    largest_group: int  # the most samples of a row that are never parted
     notable: NDArray[np.void]  # a few samples that stand for all: see `notable_among`
 
     @property
@@ -80,6 +81,7 @@ class Counting:
         self._statuses = np.zeros(len(RowStatus), np.int64)
         self._totals = dict.fromkeys(("samples", "tokens", "label_tokens", "media_tokens"), 0)
         self._with_media = dict.fromkeys(MEDIA_KINDS, 0)
+        self._largest_group = 1
         self._first_overlong: int | None = None
         self._lost: list[NDArray[np.void]] = []
         self._notable: list[NDArray[np.void]] = []
@@ -94,6 +96,7 @@ class Counting:
         lost["row"], lost["status"], lost["uncut_length"] = start + bad, fitted.statuses[bad], fitted.uncut_lengths[bad]
         self._lost.append(lost)
         self._totals["samples"] += len(samples) - int(samples["attached"].sum())
+        self._largest_group = max(self._largest_group, 1 + int(samples["part"][samples["attached"]].max(initial=0)))
         for name, field in (("tokens", "length"), ("label_tokens",) * 2, ("media_tokens",) * 2):
             self._totals[name] += int(samples[field].sum(dtype=np.int64))
         for kind in MEDIA_KINDS:
@@ -106,6 +109,7 @@ class Counting:
             "statuses": self._statuses.tolist(),
             "totals": self._totals,
             "with_media": self._with_media,
+            "largest_group": self._largest_group,
             "first_overlong": self._first_overlong,
         }
 

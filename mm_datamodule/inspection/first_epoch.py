@@ -20,7 +20,8 @@ class FirstEpoch:
     def of(cls, split: PlannedSplit) -> "FirstEpoch":
         spans = list(spans_until(split, split.trained_steps))
         totals = sum((totals_of(split, span) for span in spans), Totals.zero(split))
-        steps = split.plans.first_steps(0, _to_look_into(sum(totals["samples"])), split.trained_steps)
+        samples = _to_look_into(sum(totals["samples"]), split.index.largest_group)
+        steps = split.plans.first_steps(0, samples, split.trained_steps)
         return cls(steps, totals, len(steps) == split.trained_steps)
 
     @property
@@ -41,5 +42,6 @@ def beginning_of(split: PlannedSplit, span: PlanSpan, samples: int) -> Steps:
     return split.plans.first_steps(epoch, samples, stop, start=start)
 
 
-def _to_look_into(samples: int) -> int:
-    return 2 * samples + 1 if samples <= _LONGEST_WHOLE_EPOCH else _SAMPLES_OF_A_LONGER_ONE  # a pair has two sides
+def _to_look_into(samples: int, largest_group: int) -> int:
+    """`samples` counts each group as one."""
+    return max(largest_group, 2) * samples + 1 if samples <= _LONGEST_WHOLE_EPOCH else _SAMPLES_OF_A_LONGER_ONE

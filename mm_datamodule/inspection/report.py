@@ -39,7 +39,10 @@ _STREAMED = (
     'With batching="stream" there is no index and no plan, so tokens, bad rows, steps, efficiency and balance are '
     'not known before the run. To measure the same data, inspect it with batching="pack".'
 )
-_PAIRS = "In the tables, a pair counts as one sample, with the tokens and labels of both its sides."
+_COUNTED_AS_ONE = {
+    "preference": ["In the tables, a pair counts as one sample, with the tokens and labels of both its sides."],
+    "rated": ["A rated row counts as one sample, with the tokens and labels of all its answers."],
+}
 _NOT_ESTIMATED = (
     "What share_prefixes would save is not estimated, since that would index all these rows again. To have it, give "
     "--sharing-estimate, or inspect a smaller file of the same kind."
@@ -147,7 +150,7 @@ def inspect_data(
     if "val" in settings.mixtures and isinstance(train, PlannedSplit) and isinstance(splits[1], PlannedSplit):
         notes += shared_media_notes(train, splits[1])
     notes += [PADDED_INSTEAD] * (run.configured.batching != settings.batching)
-    notes += [_PAIRS] * run.configured.has_pairs("train")
+    notes += _COUNTED_AS_ONE.get(settings.objective, [])
     return DataReport(
         batching=run.configured.batching,
         max_length=settings.max_length,

@@ -16,6 +16,7 @@ from mm_datamodule.datamodule import MultimodalDataModule, imagined_run
 from mm_datamodule.errors import BadSampleError, DataError
 from mm_datamodule.index.fitting import RowStatus, fit_rows, status_of
 from mm_datamodule.index.measure import OpenDataset, notices_of
+from mm_datamodule.index.row_ids import id_as_text
 from mm_datamodule.inspection.boxes import as_html, images_with_boxes
 from mm_datamodule.inspection.display import Displayed, one_line, row_location, unwrapped
 from mm_datamodule.inspection.find_row import find_dataset, find_row, find_streamed_row, read_row
@@ -76,8 +77,12 @@ class ShownSample(Displayed):
 class ShownRow(ShownSample):
     """A row's first sample, which is usually its only one, with all of the row's images."""
 
+    id: str  # as `exclude` takes it
     later: tuple[ShownSample, ...]
     prompt: int = 0  # how many of the stretches are the prompt that both sides of a pair have in common
+
+    def heading(self) -> Text:
+        return super().heading().append(f", id {self.id}")
 
     def __rich__(self) -> RenderableType:
         samples = (self, *self.later)
@@ -133,18 +138,22 @@ def _show_row(
 ) -> ShownRow:
     count = len(dataset.encoder.parts(parsed, dataset.options))
     first, *later = (show_part(configured, split, dataset, number, parsed, part, notes) for part in range(count))
+    row_id = id_as_text(dataset.identify(number, parsed).id)
+    if dataset.has_groups:
+        index = dataset.measure([number])
+        groups = fit_rows(index, number + 1, configured.length_rules(split).for_dataset(dataset)).groups
+        if groups and number in groups.causes:
+            noun = "pair" if dataset.has_pairs else "row"
+            first = replace(first, notes=(*first.notes, f"This {noun} is left out: {groups.causes[number]}"))
     if not dataset.has_pairs:
-        return ShownRow(**vars(replace(first, images=[first, *later][-1].images)), later=tuple(later))
-    index = dataset.measure([number])
-    fitted = fit_rows(index, number + 1, configured.length_rules(split).for_dataset(dataset))
-    if fitted.pairs and number in fitted.pairs.causes:
-        first = replace(first, notes=(*first.notes, f"This pair is left out: {fitted.pairs.causes[number]}"))
+        return ShownRow(**vars(replace(first, images=[first, *later][-1].images)), id=row_id, later=tuple(later))
     prompt = sum(
         takewhile(bool, (a == b and not a.labelled for a, b in zip(first.stretches, later[0].stretches, strict=False)))
     )
-    if index.alike[0] < index.label_spans[:, 1].min():
+    if index.alike[1] < index.label_spans[:, 1].min():
         first, prompt = replace(first, notes=(*first.notes, "The two sides differ before their answers.")), 0
-    return ShownRow(**vars(replace(first, images=first.images + later[0].images)), later=tuple(later), prompt=prompt)
+    first = replace(first, images=first.images + later[0].images)
+    return ShownRow(**vars(first), id=row_id, later=tuple(later), prompt=prompt)
 
 
 def show_part(
@@ -172,7 +181,9 @@ def show_part(
     if any(stretch.spelt for stretch in stretches):
         notes += (SPELT_NOTE,)
     if status in _STATUSES:
-        notes += (_STATUSES[status] if count == 1 or dataset.has_pairs else _ONE_LEFT_OUT,)
+        notes += (_STATUSES[status] if count == 1 or dataset.has_groups else _ONE_LEFT_OUT,)
+    if (reward := dataset.reward(row, part)) is not None:
+        notes += (f"Reward: {reward:g}.",)
     if weights := sample.label_weights(dataset.source.spec.loss_weight):
         runs = ", then ".join(f"{weight:g} on {counted(labels, 'label')}" for labels, weight in weights)
         notes += (f"Loss weights: {runs}.",)

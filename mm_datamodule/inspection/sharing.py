@@ -30,8 +30,8 @@ class SharingFigures:
 
 
 def is_sharing(split: PlannedSplit) -> bool:
-    """Packed pairs share their prompts, whatever `share_prefixes` says."""
-    return split.settings.share_prefixes or (split.index.has_pairs and split.configured.batching == "pack")
+    """Packed pairs and rated answers share their prompts, whatever `share_prefixes` says."""
+    return split.settings.share_prefixes or (split.index.has_groups and split.configured.batching == "pack")
 
 
 def is_quick_to_estimate(split: PlannedSplit) -> bool:

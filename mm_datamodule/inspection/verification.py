@@ -36,7 +36,7 @@ class Verification(Displayed):
     worst: str  # the file and row of the sample that has it
     padded: bool  # the micro-batches are padded batches, and not packs
     sharing: int = 0  # how many of the samples took their first tokens from another
-    pairs: bool = False  # the samples are the sides of preference pairs
+    pairs: bool = False  # the samples are the sides of preference pairs, or rated answers
 
     @property
     def passed(self) -> bool:
@@ -118,7 +118,7 @@ def compare_with_alone(
         worst=worst,
         padded=padded,
         sharing=sum(named.sample.shared > 0 for pack in packs for named in pack),
-        pairs=configured.has_pairs("train"),
+        pairs=configured.has_groups("train"),
     )
 
 

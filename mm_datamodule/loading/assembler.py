@@ -34,8 +34,8 @@ class Assembler:
         self.places = {dataset.name: place for place, dataset in enumerate(self.datasets)}
         self.length_rules = split.configured.length_rules(split.name)
         self._samples = SampleLoader(self.datasets, self.length_rules.max_length, split.settings.loss_mean, split.seed)
-        self._collator, self._budget = split.configured.collator(split.name), split.configured.budget(split.name)
-        self._has_pairs, self._has_weights = split.configured.has_pairs(split.name), split.has_weights
+        self._collator, self._budget = split.configured.collator(split.name), split.budget
+        self._objective, self._has_weights = split.configured.objective(split.name), split.has_weights
         self._label_logits = split.configured.label_logits
         self._labelled, self._augments = split.name != "predict", split.name == "train"
         needs_fillers = split.ranks.syncs_gradients if split.name == "train" else split.ranks.shards_weights
@@ -75,7 +75,7 @@ class Assembler:
         )
         # These are the micro-batch's own divisors. A plan replaces them with those of the whole training step.
         labels = [sample.label_tokens for sample in info.samples]
-        info = with_divisors(info, labels, 1, self._samples.loss_mean, pairs=self._has_pairs)
+        info = with_divisors(info, labels, 1, self._samples.loss_mean, self._objective)
         return MicroBatch(arguments, info, any(sample.media for sample in samples))
 
     def _collate(self, loaded: Sequence[LoadedSample]) -> tuple[dict[str, Any], int]:

@@ -114,7 +114,8 @@ class Loader:
             if counted and not within:
                 counted.complete_step(epoch, steps - 1, last=steps == last_step)
             if batch_idx >= skipped:
-                with info.use.checked_at_steps() if counted and (info.has_pairs or info.has_weights) else nullcontext():
+                is_checked = counted and (info.objective != "sft" or info.has_weights)
+                with info.use.checked_at_steps() if is_checked else nullcontext():
                     yield finished if split.grouped else finished[0]
         self._evaluated = 0
         if counted and counted.epoch == epoch:  # a stream's last step is not known until now
@@ -152,7 +153,7 @@ class Loader:
         infos = [part.info for part in parts]
         info = BatchInfo.join(infos, **shared) if split.grouped else replace(infos[0], **shared)
         use.has_weights |= info.weighted
-        use.has_pairs |= info.has_pairs
+        use.objective = infos[0].objective
         return info
 
     def _finish(self, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -109,8 +109,8 @@ class PlannedSteps:
         micro_batch.arguments["num_items_in_batch"] = int(labels.sum()) / later
         if micro_batch.info.divisor is None:
             return micro_batch
-        mean, pairs = split.settings.loss_mean, micro_batch.info.has_pairs
-        return micro_batch._replace(info=with_divisors(micro_batch.info, labels.tolist(), later, mean, pairs=pairs))
+        mean, objective = split.settings.loss_mean, micro_batch.info.objective
+        return micro_batch._replace(info=with_divisors(micro_batch.info, labels.tolist(), later, mean, objective))
 
     def _start_workers(self) -> tuple[_RequestSampler, Iterable[Any]]:
         split = self._split
@@ -127,4 +127,4 @@ class PlannedSteps:
         if isinstance(micro_batch, UserError):
             return 0
         size = sum(value.nbytes for value in micro_batch.arguments.values() if isinstance(value, torch.Tensor))
-        return size * self._split.configured.budget(self._split.name) // key.length
+        return size * self._split.budget // key.length

@@ -49,7 +49,7 @@ class SampleLoader:
         """Return the samples that could be loaded, and the rows that could not.
 
         If a sample that held a trunk is left out, the next one computes the trunk, in the slots that were freed. If
-        one side of a pair fails, both are left out. Images are augmented only if there is an `epoch`. `upcoming` names
+        part of a group fails, all of it is left out. Images are augmented only if there is an `epoch`. `upcoming` names
         the samples of the next call, whose remote bytes are fetched while these are decoded.
         """
         unread = tuple(key for key, row in wanted if row is None)
@@ -74,9 +74,7 @@ class SampleLoader:
         skipped = []
         memory = MediaMemory() if any(key.shared or key.part for key, _ in wanted) else None
         shareable = 0  # how many tokens of the sample before this one are really in the pack
-        sides = 2 if self.datasets[0].has_pairs else 1
-        for at in range(0, len(wanted), sides):
-            (key, row), *others = wanted[at : at + sides]
+        for (key, row), *others in self._groups(wanted):
             shared = min(key.shared, shareable)
             try:
                 row = row or ahead.read(self.datasets[key.dataset].source, key.row)
@@ -84,13 +82,24 @@ class SampleLoader:
                 entries = [_sharing(first, loaded[-1], shared) if shared else first]
                 for key, _ in others:
                     entry = self._encode(key, first.row, memory, epoch)
-                    entries.append(_sharing(entry, first, key.shared) if key.shared else entry)
+                    entries.append(_sharing(entry, entries[-1], key.shared) if key.shared else entry)
+                if loaded:
+                    entries = [one._replace(info=replace(one.info, group=loaded[-1].info.group + 1)) for one in entries]
                 loaded += entries
                 shareable = key.length
             except BadSampleError as error:
                 skipped.append(BadRow.at(self.datasets[key.dataset], key.row, str(error)))
                 shareable = shared
         return loaded, skipped
+
+    def _groups(self, wanted: Sequence[WantedSample]) -> list[list[WantedSample]]:
+        groups: list[list[WantedSample]] = []
+        for one in wanted:
+            if groups and one.key.part and self.datasets[one.key.dataset].has_groups:
+                groups[-1].append(one)
+            else:
+                groups.append([one])
+        return groups
 
     def load(self, key: SampleKey) -> LoadedSample:
         with self._ahead([key]).in_use() as ahead:
@@ -129,6 +138,7 @@ class SampleLoader:
             tokens=tokens,
             label_tokens=labels,
             part=key.part,
+            reward=dataset.reward(row, key.part),
             preferred=key.part == 0 if dataset.has_pairs else None,
             digest=sample_digest(sample) if dataset.has_pairs else 0,
             label_weights=sample.label_weights(dataset.source.spec.loss_weight * label_share(self.loss_mean, labels)),

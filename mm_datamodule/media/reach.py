@@ -22,7 +22,7 @@ def lies_under(location: str, folder: str) -> bool:
 
 def check_reach(row: Conversation, folders: Iterable[str]) -> None:
     """Refuse a row from a remote source that names anything but files on servers and files under these folders."""
-    for item in row.media + (row.rejected.media if row.rejected else []):
+    for item in row.all_media:
         for source in item.source if isinstance(item.source, tuple) else [item.source]:
             if not isinstance(source, str) or isinstance(source, ArchivedPath):
                 continue

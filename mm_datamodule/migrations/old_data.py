@@ -167,9 +167,7 @@ def _said(conversation: Conversation) -> list[Any]:
         said.append((message.role, message.loss, message.weight, message.extras, parts))
     if (objects := conversation.objects) is not None:
         said.append((objects.names, [(box.coordinates, box.image) for box in objects.boxes]))
-    if conversation.rejected is not None:
-        said.append(_said(conversation.rejected))
-    return said
+    return said + [_said(other) for other in conversation.others]
 
 
 def _item(item: MediaItem) -> tuple[Any, ...]:

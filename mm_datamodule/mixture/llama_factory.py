@@ -13,6 +13,7 @@ from mm_datamodule.mixture.values import as_boolean, as_choice, as_count, as_map
 # Where an entry gives several origins, the first of these counts.
 _ORIGINS = ("hf_hub_url", "script_url", "cloud_file_name", "file_name", "ms_hub_url", "om_hub_url")
 _SHARED_COLUMNS = {name: name for name in ("system", "tools", "images", "videos", "audios", "chosen", "rejected")}
+_SHARED_COLUMNS["kto_tag"] = "rewards"
 _COLUMNS = {
     "alpaca": {"prompt": "source", "query": "input", "response": "target", "history": "history", **_SHARED_COLUMNS},
     "sharegpt": {"messages": "messages", **_SHARED_COLUMNS},
@@ -61,13 +62,8 @@ def _origin(rest: dict[str, Any]) -> dict[str, Any]:
 
 def _columns(formatting: Any, written: Any, ranking: bool) -> dict[str, Any]:
     formatting = as_choice("formatting", formatting, _COLUMNS)
-    known = [*_COLUMNS["alpaca"], "messages", "kto_tag"]
+    known = [*_COLUMNS["alpaca"], "messages"]
     columns = {key: value for key, value in as_mapping("columns", written, known).items() if value}
-    if "kto_tag" in columns:
-        raise ConfigError(
-            'the column kto_tag marks unpaired preference data, and objective="preference" needs pairs. To train on '
-            f"the good answers alone, remove kto_tag from `columns` and add `filters: {{{columns['kto_tag']}: true}}`."
-        )
     ours = {name: columns[key] for key, name in _COLUMNS[formatting].items() if key in columns}
     # A prompt with no answer is LLaMA-Factory's form for pre-training text.
     if "source" in ours and "target" not in ours and "chosen" not in ours and not ranking:

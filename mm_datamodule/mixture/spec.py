@@ -56,8 +56,8 @@ class DatasetSpec:
 
     loss_weight: float = 1.0  # multiplies the loss of its tokens
     ranking: bool = False  # LLaMA-Factory's mark of preference data
-    # What is read from a row. The DataModule sets it from its objective: "prompts" is to predict beside pairs.
-    reads: Literal["answers", "pairs", "prompts"] = "answers"
+    # What is read from a row. The DataModule sets it from its objective: "prompts" is to predict beside groups.
+    reads: Literal["answers", "pairs", "rated", "prompts"] = "answers"
 
     special_tokens: SpecialTokens = "auto"  # which special tokens that the text spells become tokens
     end_token: EndToken = "auto"  # whether answers get an end where the chat template writes none

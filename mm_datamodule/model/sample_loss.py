@@ -10,6 +10,7 @@ from torch import Tensor
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.batching.device import on_device
 from mm_datamodule.batching.label_logits import LabelLogits, label_positions, next_labels
+from mm_datamodule.batching.loss_use import NOT_SUPERVISED
 from mm_datamodule.batching.num_items import loss_sum
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.loss import has_own_loss
@@ -76,11 +77,8 @@ def supervised_loss(model: Any, batch: Mapping[str, Any], info: BatchInfo | None
     that may be more than the labels' cross-entropy.
     """
     _refuse_lists(batch, info)
-    if info is not None and info.has_pairs:
-        raise ConfigError(
-            'The data has objective="preference", and a supervised loss would train on the rejected answers too. Use '
-            "PreferenceTuner, or sample_log_probs."
-        )
+    if info is not None and info.objective != "sft":
+        raise ConfigError(NOT_SUPERVISED[info.objective])
     config = _config_of(model)
     is_unknown = info is None or ((own_loss or info.starts is None) and not info.has_weights and config is not None)
     if is_unknown and (has_own_loss(model) or "shift_labels" in batch or not _takes_label_positions(config)):

@@ -7,6 +7,7 @@ from typing import Literal
 
 from mm_datamodule.batching.collators import PackingCollator, PaddingCollator
 from mm_datamodule.batching.label_logits import LabelLogits
+from mm_datamodule.batching.loss_use import Objective
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder
 from mm_datamodule.encoding.options import exact_tokens_for
 from mm_datamodule.errors import ConfigError
@@ -43,9 +44,9 @@ class ConfiguredData:
 
     @cached_property
     def batching(self) -> Batching:
-        """The setting, except that preference pairs are padded for a model that cannot take them as trees."""
+        """The setting, except that pairs and rated answers are padded for a model that cannot take them as trees."""
         settings = self.settings
-        if settings.objective == "preference" and settings.batching == "pack" and not settings.share_prefixes:
+        if settings.objective != "sft" and settings.batching == "pack" and not settings.share_prefixes:
             encoder = self.encoder
             try:
                 check_shareable(encoder)
@@ -53,12 +54,11 @@ class ConfiguredData:
                 return "bucket"
         return settings.batching
 
-    def has_pairs(self, split: Split) -> bool:
-        return self.settings.objective == "preference" and split != "predict"
+    def objective(self, split: Split) -> Objective:
+        return "sft" if split == "predict" else self.settings.objective
 
-    def budget(self, split: Split) -> int:
-        """Return a micro-batch's token slots. A padded pair counts as one sample, and takes two rows."""
-        return self.settings.budget * (2 if self.has_pairs(split) and self.batching != "pack" else 1)
+    def has_groups(self, split: Split) -> bool:
+        return self.objective(split) != "sft"
 
     @property
     def video_budget(self) -> VideoBudget:
@@ -99,7 +99,7 @@ class ConfiguredData:
         return LengthRules(
             max_length=longest_sample(plan),
             overlong=self.settings.overlong,
-            pair_slots=plan.longest_pack if self.has_pairs(split) and plan.batching == "pack" else None,
+            group_slots=plan.longest_pack if self.has_groups(split) and plan.batching == "pack" else None,
             separator=plan.separator,
         )
 
@@ -140,19 +140,26 @@ class ConfiguredData:
 
     def open_dataset(self, spec: DatasetSpec, split: Split) -> OpenDataset:
         settings, encoder = self.settings, self.encoder
-        if self.has_pairs(split) and encoder.train_on not in ("assistant", "last_answer"):
+        if self.has_groups(split) and encoder.train_on not in ("assistant", "last_answer"):
             raise ConfigError(
-                f'train_on={encoder.train_on!r} is for objective="sft". In a pair, the answers after the prompt are '
+                f'train_on={encoder.train_on!r} is for objective="sft". Here, only the answers after the prompt are '
                 "labelled. Leave train_on out."
             )
         if spec.ranking and settings.objective == "sft" and split != "predict":
             raise ConfigError(f'Dataset {spec.name!r} has `ranking`, so it holds pairs. Set objective="preference".')
-        if settings.objective == "preference" or spec.ranking:
-            spec = replace(spec, reads="pairs" if self.has_pairs(split) else "prompts")
+        if "rewards" in spec.columns and settings.objective != "rated" and split != "predict":
+            raise ConfigError(
+                f'Dataset {spec.name!r} names a column of rewards or a kto_tag. Set objective="rated". To train on the '
+                f"good answers alone, take it out of `columns` and add `filters: {{{spec.columns['rewards']}: true}}`."
+            )
+        if self.has_groups(split):
+            spec = replace(spec, reads="rated" if settings.objective == "rated" else "pairs")
+        elif settings.objective != "sft" or spec.ranking or "rewards" in spec.columns:
+            spec = replace(spec, reads="prompts")
         source = open_source(spec, settings.cache_dir, tokenizer=encoder.tokenizer, processor=encoder.processor)
         if source.iterable and not self.streams(split):
             raise ConfigError(f'Dataset {spec.name!r} is iterable, so it cannot be indexed. Set batching="stream".')
-        with_content = (settings.share_prefixes or self.has_pairs(split)) and split != "predict"
+        with_content = (settings.share_prefixes or self.has_groups(split)) and split != "predict"
         options = EncodeOptions(
             image=spec.image.overriding(settings.image),
             video=spec.video.overriding(self.video_budget),

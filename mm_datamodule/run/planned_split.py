@@ -31,7 +31,8 @@ from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
 from mm_datamodule.types.notices import WEIGHTED
 
 PADDED_INSTEAD = (
-    'This model cannot take a pair as a tree, so both sides are padded, as with batching="bucket", in twice the slots.'
+    'This model cannot take a row\'s answers as a tree, so they are padded, as with batching="bucket". That multiplies '
+    "a micro-batch's slots by the number of answers."
 )
 
 
@@ -213,6 +214,11 @@ class PlannedSplit(OpenSplit):
     @cached_property
     def media_kinds(self) -> tuple[MediaKind, ...]:
         return tuple(kind for kind in MEDIA_KINDS if self.index.shortest(kind))
+
+    @property
+    def budget(self) -> int:
+        """A padded group counts as one sample, and takes a row of the batch for each of its answers."""
+        return super().budget * (1 if self.configured.batching == "pack" else self.index.largest_group)
 
     @property
     def has_weights(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, get_args, get_origin, get_t
 import torch
 
 from mm_datamodule.batching.divisors import LossMean
+from mm_datamodule.batching.loss_use import Objective
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.bad_rows import BadRowPolicy
 from mm_datamodule.index.fitting import Overlong
@@ -18,7 +19,6 @@ from mm_datamodule.types.budgets import ImageBudget, VideoBudget
 from mm_datamodule.types.checks import is_number
 
 Batching: TypeAlias = Literal["pack", "pad", "bucket", "stream"]
-Objective: TypeAlias = Literal["sft", "preference"]
 Split: TypeAlias = Literal["train", "val", "test", "predict"]
 Mixture: TypeAlias = str | Path | list[str] | dict[str, float]
 Collator: TypeAlias = Callable[[list[Any]], Any]
@@ -116,13 +116,13 @@ class Settings:
         if self.batching == "stream" and (self.schedule or self.on_changed_data == "continue"):
             setting = "mixture_schedule" if self.schedule else 'on_changed_data="continue"'
             raise ConfigError(f'{setting} needs the index, which batching="stream" does without. Use "pack".')
-        if self.objective == "preference" and self.batching == "stream":
+        if self.objective != "sft" and self.batching == "stream":
             raise ConfigError(
-                'objective="preference" needs the index, which batching="stream" does without. Use "pack".'
+                f'objective="{self.objective}" needs the index, which batching="stream" does without. Use "pack".'
             )
-        if self.objective == "preference" and self.loss_mean != "token":
+        if self.objective != "sft" and self.loss_mean != "token":
             raise ConfigError(
-                f'loss_mean={self.loss_mean!r} is for objective="sft". A preference loss is a mean over pairs.'
+                f'loss_mean={self.loss_mean!r} is for objective="sft". Other losses are a mean over pairs or answers.'
             )
 
     @property

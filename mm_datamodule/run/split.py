@@ -172,6 +172,11 @@ class OpenSplit(ABC):
         return self.settings.ordering
 
     @property
+    def budget(self) -> int:
+        """A micro-batch's token slots."""
+        return self.settings.budget
+
+    @property
     def has_weights(self) -> bool:
         """Whether the loss is known to be other than the plain token mean. A stream's rows may yet bring weights."""
         return self.settings.loss_mean != "token" or any(one.source.spec.loss_weight != 1 for one in self.datasets)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from mm_datamodule.index.fitting import RowStatus
 from mm_datamodule.index.split_index import SplitIndex
 from mm_datamodule.planning.epochs import LEAST_WINDOW
+from mm_datamodule.planning.groups import Groups
 from mm_datamodule.run.plans import Plans
 from mm_datamodule.run.settings import Settings
+from mm_datamodule.types.counts import Mask
 from mm_datamodule.types.text import counted
 
 
@@ -18,7 +20,7 @@ def summary_of(index: SplitIndex, plans: Plans, settings: Settings, remarks: Seq
     tokens, shared = (int(first.samples[name].sum(dtype="i8")) for name in ("length", "shared"))
     if len(first) == steps or settings.schedule:
         count = int((~first.samples["attached"]).sum()) * steps // len(first)
-    noun = "pair" if index.has_pairs else "sample"
+    noun = _noun(index)
     when = "In the first epoch" if settings.schedule else "Per epoch"
     sentences = [
         f"{when}: {counted(count, noun)}, {counted(steps, 'step')}.",
@@ -32,6 +34,14 @@ def summary_of(index: SplitIndex, plans: Plans, settings: Settings, remarks: Seq
     elif settings.share_prefixes:
         sentences.append("No samples begin alike for long enough to share.")
     return " ".join([*sentences, *remarks, *_rows_left_out(index)])
+
+
+def _noun(index: SplitIndex) -> str:
+    return "pair" if index.has_pairs else "row" if index.has_groups else "sample"
+
+
+def _groups_in(samples: Mask, groups: Groups) -> int:
+    return sum(int(samples[block.samples["number"][block.offsets[:-1]]].sum()) for block in groups.blocks())
 
 
 def _rows_left_out(index: SplitIndex) -> list[str]:
@@ -48,13 +58,13 @@ def _rows_left_out(index: SplitIndex) -> list[str]:
 
 def outlook_of(index: SplitIndex, plans: Plans) -> list[str]:
     """Return a sentence on each dataset of the present mixture, and on the epoch."""
-    plan, noun = plans.first, "pair" if index.has_pairs else "sample"
-    progress, sides = plan.progress, 2 if index.has_pairs else 1
+    plan, noun, progress = plans.first, _noun(index), plans.first.progress
     trained, total = Counter[int](), Counter[int]()
     for one in plan.components:
         if one.rank == 0:
             times = progress.datasets[one.dataset].components[0].times
-            trained[one.dataset] = (times.nonzero() & one.filtered.usable).count() // sides
+            come = times.nonzero() & one.filtered.usable
+            trained[one.dataset] = _groups_in(come, one.filtered.groups.groups) if index.has_groups else come.count()
             total[one.dataset] = one.filtered.groups.sample_count
     sentences = [
         f"{index.datasets[number].name!r}: {trained[number]:,} of its {counted(count, noun)} have come in this pass."

@@ -42,7 +42,7 @@ class RowsAhead:
     def add_parsed(self, parsed: ParsedRow | None) -> None:
         """Fetch the media of a row that has been read."""
         if isinstance(parsed, Conversation):
-            for item in parsed.media + (parsed.rejected.media if parsed.rejected else []):
+            for item in parsed.all_media:
                 for source in item.source if isinstance(item.source, tuple) else [item.source]:
                     with suppress(UserError):  # it comes again if the item is opened
                         if isinstance(source, str) and (request := request_for(source, self._bytes_of(item, source))):

@@ -88,7 +88,8 @@ def _seed(row: ParsedRow, media_dir: str) -> int:
         return xxh3_64_intdigest(ascii(np.ravel(row.fields["input_ids"]).tolist()).encode())
     texts = [message.texts() for message in row.messages]
     media = [(_as_written(item.source, media_dir), item.start, item.end) for item in row.media]
-    return xxh3_64_intdigest(ascii((texts, media, row.rejected and _seed(row.rejected, media_dir))).encode())
+    others = tuple(_seed(other, media_dir) for other in row.others) or (None,)
+    return xxh3_64_intdigest(ascii((texts, media, *others)).encode())
 
 
 def _as_written(source: Any, media_dir: str) -> Any:

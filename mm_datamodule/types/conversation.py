@@ -101,13 +101,21 @@ class Conversation:
     objects: Objects | None = None  # what the tags <ref-object> and <bbox> in the text stand for
     notices: tuple[Notice, ...] = field(default=(), repr=False, compare=False)
     weight: float = 1.0  # multiplies the loss of all its labels
-    rejected: "Conversation | None" = None  # in a preference pair, of which this conversation is the chosen side
+    # The same row with each of its later answers: a pair's rejected side, or the other rated answers.
+    others: tuple["Conversation", ...] = ()
+    reward: float | None = None  # of a rated answer
+    accepted: tuple[str, ...] = field(default=(), compare=False)  # all the right last answers, if the row lists several
     # The values of the columns that the dataset's `keep` and `group_by` name. They are not trained on.
     columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def media(self) -> list[MediaItem]:
         return [part for message in self.messages for part in message.parts if isinstance(part, MediaItem)]
+
+    @property
+    def all_media(self) -> list[MediaItem]:
+        """Those of its `others` too."""
+        return [item for side in (self, *self.others) for item in side.media]
 
 
 @dataclass(frozen=True, slots=True)

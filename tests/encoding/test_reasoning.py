@@ -164,9 +164,9 @@ def test_what_cannot_be_split_is_refused_rather_than_trained_without_its_reasoni
     with pytest.raises(BadSampleError, match="Leave train_on out"):
         load_encoder(None, processor=tokenizer, train_on="all").encode(row, TRAIN)
     with pytest.raises(BadSampleError, match="last_answer"):
-        encoder_of("qwen2").parts(replace(row, rejected=QUESTIONS), TRAIN)
+        encoder_of("qwen2").parts(replace(row, others=(QUESTIONS,)), TRAIN)
     last = load_encoder(None, processor=tokenizer, train_on="last_answer")
-    chosen, _ = samples_of(last, replace(row, rejected=QUESTIONS))
+    chosen, _ = samples_of(last, replace(row, others=(QUESTIONS,)))
     assert labelled_texts(tokenizer, chosen) == ["<think>\nidea 8\n</think>\n\na hen<|im_end|>"]
 
 

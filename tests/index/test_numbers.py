@@ -30,7 +30,7 @@ def random_rows(pairs=False, count=ROWS):
                 labels = ((10, 12), (15, length))[: rng.randint(1, 2)]
                 layouts.append(Layout(length, labels, ((2, rng.randint(3, 9), "audio"),) * rng.randint(0, 1)))
                 digests = np.array([rng.getrandbits(64) for _ in depths], np.uint64)
-                marks.append(SampleHashes(9, depths, depths, digests, rng.randint(9, 19) if pairs and part else None))
+                marks.append(SampleHashes(9, depths, depths, digests, part * rng.randint(9, 19) if pairs else None))
             rows.append(MeasuredRow(number, layouts, marks))
     return rows
 

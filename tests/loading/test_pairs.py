@@ -133,7 +133,7 @@ def test_a_model_that_cannot_take_trees_gets_padded_pairs_with_the_same_result(t
         data = data_of(rows, max_length=128)
         assert all(batch["attention_mask"].shape[0] == len(info.samples) for batch, info in epoch_of(data))
         assert log_probs(data, "qwen2_vl") == pytest.approx(as_trees, rel=1e-4) and len(as_trees) == 12
-        assert "both sides are padded" in " ".join(inspect_data(data).notes)
+        assert "so they are padded" in " ".join(inspect_data(data).notes)
 
 
 @pytest.mark.parametrize("settings", [{}, {"share_prefixes": True}, {"batching": "bucket"}])
@@ -215,7 +215,7 @@ def test_a_pair_too_long_for_a_micro_batch_follows_overlong(data_of):
     assert used() == used(overlong="drop", max_bad_fraction=0) == [1]
     assert used(micro_batch_size=2) == used(batching="pad") == [0, 1]
     for strict in ({"overlong": "raise"}, {"max_bad_fraction": 0.01}):
-        with pytest.raises(DataError, match=r"row 1: its prompt and its two answers.*Raise micro_batch_size"):
+        with pytest.raises(DataError, match=r"row 1: its prompt and its 2 answers.*Raise micro_batch_size"):
             used(**strict)
 
 

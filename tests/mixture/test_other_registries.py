@@ -126,7 +126,6 @@ def test_num_samples_thins_at_random_or_repeats_evenly(dataset_info):
         (LLAVA | {"data_path": None}, "data_path"),
         (LLAVA | {"max_tiles": 3}, "max_tiles"),
         ({"file_name": "a", "ranking": "maybe"}, "ranking"),
-        ({"file_name": "a", "columns": {"kto_tag": "label"}}, "kto_tag"),
         ({"file_name": "a", "formatting": "chatml"}, "chatml"),
         ({"file_name": "a", "tags": {"role": "who"}}, "role_tag"),
         ({"file_name": "a", "num_samples": float("nan")}, "num_samples must be a whole number"),

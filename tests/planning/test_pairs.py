@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.plans import ArrayPlanner, as_pairs, samples_of
-from mm_datamodule.index.prefix_hashes import hash_pair
+from mm_datamodule.index.prefix_hashes import hash_group
 from mm_datamodule.planning import PlanSettings
 from mm_datamodule.planning.prefixes import PrefixHashes, grow_tree
 from mm_datamodule.types.layout import Content, Layout
@@ -31,7 +31,7 @@ def planner_of(pairs, settings, share_prefixes):
         ids = np.array(prompt + answer)
         return Layout(len(ids), ((len(prompt), len(ids)),), ()), Content(ids, ())
 
-    marks = [hash_pair([measured(*side) for side in pair], np.zeros(2, bool))[0] for pair in pairs]
+    marks = [hash_group([measured(*side) for side in pair], np.zeros(2, bool))[0] for pair in pairs]
     lengths = np.array([len(prompt + answer) for pair in pairs for prompt, answer in pair])
     trunks, tree = np.array([own.limit for own in marks]), None
     if share_prefixes:

@@ -39,7 +39,7 @@ def test_an_instruction_and_passages_come_once_before_the_question(row, expected
 def test_both_sides_of_a_pair_get_the_passage_and_the_choices():
     row = {"question": "Capital?", "context": PASSAGE, "choices": ["Lima", "Cusco"], "chosen": "A", "rejected": "B"}
     pair = parse(row, reads="pairs")
-    assert turns(pair)[0] == turns(pair.rejected)[0] == ["user", f"{PASSAGE}\n\nCapital?\nA. Lima\nB. Cusco"]
+    assert turns(pair)[0] == turns(pair.others[0])[0] == ["user", f"{PASSAGE}\n\nCapital?\nA. Lima\nB. Cusco"]
 
 
 def test_naming_one_passage_leaves_the_others_out():

@@ -15,7 +15,7 @@ EARLIER = [said("user", "Hi"), said("assistant", "Hello")]
 
 def sides(row, **options):
     chosen = parse(row, reads="pairs", **options)
-    return chosen, chosen.rejected
+    return chosen, chosen.others[0]
 
 
 def trained(conversation):
@@ -172,4 +172,4 @@ def test_two_answers_in_one_list_get_a_remedy_that_works():
     with pytest.raises(BadSampleError, match=r"chosen: output\.0, rejected: output\.1"):
         parse(row, reads="pairs")
     pair = parse(row, reads="pairs", columns={"chosen": "output.0", "rejected": "output.1"})
-    assert [turns(side)[-1] for side in (pair, pair.rejected)] == [["assistant", "good"], ["assistant", "bad"]]
+    assert [turns(side)[-1] for side in (pair, pair.others[0])] == [["assistant", "good"], ["assistant", "bad"]]

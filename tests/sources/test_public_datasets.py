@@ -98,7 +98,7 @@ def test_a_published_dataset_is_read_with_all_its_columns(name, tmp_path, opened
     assert len(conversation.media) == (not {"image", "images", "video"}.isdisjoint(row))
     assert not listed(conversation, "warning")
     if "chosen" in row:
-        assert [message.texts() for message in conversation.rejected.messages] == [[ASKED], [WORSE]]
+        assert [message.texts() for message in conversation.others[0].messages] == [[ASKED], [WORSE]]
 
 
 @pytest.mark.parametrize(

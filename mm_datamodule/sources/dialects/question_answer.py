@@ -65,27 +65,27 @@ def answer_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else as_text(value, "the answer")
 
 
-def _commonest(answers: Any, column: str) -> Any:
-    """Choose among several people's answers, as in VQA. Any other value comes back as it is."""
+def by_votes(answers: Any, column: str) -> list[Any]:
+    """List several people's answers, as in VQA, from the commonest down. Any other value is the one entry."""
     if type(answers) is str:
-        return answers
+        return [answers]
     is_for_votes = column == "answers"
     if isinstance(answers, Mapping):  # SQuAD's, and Hugging Face's way to store a list of objects
         inner = first_of(answers, _VOTE_KEYS)
         is_for_votes = is_for_votes or isinstance(inner, list)
         answers = inner if is_for_votes and inner else answers
     if not isinstance(answers, list):
-        return answers
+        return [answers]
     if not is_for_votes and len(answers) == 1 and not isinstance(answers[0], Mapping):
-        return answers
+        return [answers]
     if any(isinstance(one, Mapping) and first_key(one, ("role", "from")) for one in answers):
-        return answers
+        return [answers]
     votes = [first_of(one, _VOTE_KEYS) if isinstance(one, Mapping) else one for one in answers]
     counts = Counter(as_text(vote, "an answer") for vote in votes if not is_missing(vote))
     # Under another name, a list in which nothing repeats may be one answer in several pieces.
     if not counts or not (is_for_votes or max(counts.values()) > 1):
-        return answers
-    return counts.most_common(1)[0][0]
+        return [answers]
+    return [answer for answer, _ in counts.most_common()]
 
 
 def _history(row: TrackedRow, options: ReadOptions) -> list[Turn]:
@@ -122,7 +122,7 @@ def read_question_answer(row: TrackedRow, options: ReadOptions) -> list[Turn]:
     else:
         raise BadSampleError(f"the row has an answer but no question among {list(row)[:20]}. Name it with `columns`.")
     answered = answer_column(row) or ""
-    turns += read_column("assistant", _commonest(row.take((answered,)), answered), row, options)
+    turns += read_column("assistant", by_votes(row.take((answered,)), answered)[0], row, options)
     if "tool_calls" in row.meanings and "tool_calls" not in turns[-1].extras and row.column("tool_calls"):
         turns[-1].extras["tool_calls"] = read_tool_calls(row.take_meaning("tool_calls"), options.limits)
     return turns

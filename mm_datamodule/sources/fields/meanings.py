@@ -34,6 +34,8 @@ MEANINGS: dict[str, tuple[str, ...]] = {
         "choice": "answer_key answer_idx answer_index correct_answer correct_option correct_choice gold cop",
         "label": "label correct",  # likewise; in a row with no choices, it is a rating
         "rating": "kto_tag is_correct desirable is_desirable",  # false marks an answer to avoid
+        "completions": "completions responses",  # rated answers
+        "rewards": "rewards reward",
         "loss_weight": "loss_weight loss_scale sample_weight example_weight",
         "weight": "weight weights",  # may be a loss weight, or that of a patient
         "split": "split data_split dataset_split split_name set set_name partition",

@@ -75,6 +75,7 @@ def check_ratings(row: TrackedRow, answer: str, filtered: Collection[str], has_c
             wanted = f"{{not_in: [{in_yaml(rating)}]}}" if as_flag(rating) is None else "true"
             cause = (
                 f"its {column} is {str(rating).lower()}, which in preference data marks an answer to avoid. Choose "
-                f"the rows to train on, as in `filters: {{{in_yaml(column)}: {wanted}}}`."
+                f"the rows to train on, as in `filters: {{{in_yaml(column)}: {wanted}}}`, or set "
+                'objective="rated".'
             )
             row.refuse(cause, "row", column)

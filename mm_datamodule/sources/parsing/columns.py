@@ -23,7 +23,7 @@ SYSTEM_COLUMNS = MEANINGS["system"]
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask")
 _READ_MEANINGS = (
     *("messages", "texts", "caption", "system", "tools", "history", "instruction", "passage", "question", "input"),
-    *("choices", "reasoning", "answer", "tool_calls", "loss_weight"),
+    *("choices", "reasoning", "answer", "tool_calls", "loss_weight", "completions", "rewards"),
 )
 # The keys that `columns` takes, besides the other spellings of those meanings.
 _KEYS = {*NAMED_ONLY, *_READ_MEANINGS, *COUNTINGS, *KIND_OF_COLUMN, *START_KEYS, *END_KEYS, *TOKEN_COLUMNS}

@@ -24,20 +24,23 @@ from mm_datamodule.sources.fields.values import is_missing
 from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN, MEDIA_COLUMNS, numbered_column
 
 _ANSWERS = ("answer", "choice", "label", "tool_calls", "caption")
-_SFT = 'To train on single answers, set objective="sft".'
-UNPAIRED = f'it has no chosen and rejected answer, which objective="preference" needs. {_SFT}'
+SFT = 'To train on single answers, set objective="sft".'
+_NO_ANSWER = "its {} side has no answer after the prompt that both sides have in common."
+UNPAIRED = f'it has no chosen and rejected answer, which objective="preference" needs. {SFT}'
 
 
 class Side(NamedTuple):
     row: TrackedRow  # with the side's own media, tools and the like under their usual names
     turns: list[Turn]
+    where: str  # what an error in it begins with
+    reward: float | None = None
 
 
 def read_sides(row: TrackedRow, options: ReadOptions) -> tuple[Side, Side]:
     """Return the chosen side and the rejected one."""
     chosen_columns, rejected_columns = side_columns(row, "chosen"), side_columns(row, "rejected")
     if not rejected_columns or (
-        "answer" in chosen_columns and "answer" not in rejected_columns and not _has_media(rejected_columns)
+        "answer" in chosen_columns and "answer" not in rejected_columns and not has_media(rejected_columns)
     ):
         for name in ("output", "response", "answer", "completion"):  # as LLaMA-Factory once kept its pairs
             if isinstance(row.get(name), list) and [type(one) for one in row[name]] == [str, str]:
@@ -46,25 +49,29 @@ def read_sides(row: TrackedRow, options: ReadOptions) -> tuple[Side, Side]:
                     f"`columns: {{chosen: {name}.0, rejected: {name}.1}}`."
                 )
         raise BadSampleError(
-            f'it has no rejected answer, which objective="preference" needs. {_SFT}' if chosen_columns else UNPAIRED
+            f'it has no rejected answer, which objective="preference" needs. {SFT}' if chosen_columns else UNPAIRED
         )
     row.read.update(chosen_columns.values(), rejected_columns.values())
     chosen, rejected = (
-        _read_answer(row[columns["answer"]], row, options) if "answer" in columns else None
+        read_answer(row[columns["answer"]], row, options) if "answer" in columns else None
         for columns in (chosen_columns, rejected_columns)
     )
     if chosen is None:
         first, second, prompt = _beside_a_conversation(rejected, row, options)
     else:
-        has_media = _has_media(row) or _has_media(chosen_columns)
-        first, second, prompt = _after_the_prompt(chosen, rejected or chosen, row, options, has_media)
+        with_media = has_media(row) or has_media(chosen_columns)
+        first, second, prompt = _after_the_prompt(chosen, rejected or chosen, row, options, with_media)
     return (
-        Side(_row_of_side(row, chosen_columns), _trained_after(prompt, first, "chosen")),
-        Side(_row_of_side(row, rejected_columns), _trained_after(prompt, second, "rejected")),
+        Side(row_of_side(row, chosen_columns), trained_after(prompt, first, _NO_ANSWER.format("chosen")), ""),
+        Side(
+            row_of_side(row, rejected_columns),
+            trained_after(prompt, second, _NO_ANSWER.format("rejected")),
+            "on its rejected side, ",
+        ),
     )
 
 
-def _read_answer(value: Any, row: TrackedRow, options: ReadOptions) -> list[Turn]:
+def read_answer(value: Any, row: TrackedRow, options: ReadOptions) -> list[Turn]:
     if isinstance(value, Mapping):
         return read_messages(value, row, options)
     return read_column("assistant", value, row, options)
@@ -74,21 +81,21 @@ def _beside_a_conversation(
     rejected: list[Turn] | None, row: TrackedRow, options: ReadOptions
 ) -> tuple[list[Turn], list[Turn], int]:
     """Return both sides and the prompt's length, for a row whose own conversation is the chosen side."""
-    chosen = read_turns(row, options, has_media=_has_media(row)) or []
+    chosen = read_turns(row, options, has_media=has_media(row)) or []
     if not chosen or chosen[-1].is_empty() or chosen[0].plain:
-        raise BadSampleError(f'it has no chosen answer, which objective="preference" needs. {_SFT}')
+        raise BadSampleError(f'it has no chosen answer, which objective="preference" needs. {SFT}')
     if rejected and _is_whole(rejected):
         return chosen, rejected, _common_prompt(chosen, rejected)
-    prompt = _before_last_answer(chosen)
+    prompt = before_last_answer(chosen)
     return chosen, chosen[:prompt] + rejected if rejected else chosen, prompt
 
 
 def _after_the_prompt(
-    chosen: list[Turn], rejected: list[Turn], row: TrackedRow, options: ReadOptions, has_media: bool
+    chosen: list[Turn], rejected: list[Turn], row: TrackedRow, options: ReadOptions, with_media: bool
 ) -> tuple[list[Turn], list[Turn], int]:
     """Return both sides and the prompt's length, for a row that has a column for each side."""
     read_so_far = set(row.read)
-    prompt = _read_prompt(row, options)
+    prompt = read_prompt(row, options)
     if _is_whole(chosen) and _is_whole(rejected):
         said = {_content(turn) for turn in chosen}
         if all(_content(turn) in said for turn in prompt):  # the sides repeat it
@@ -100,21 +107,21 @@ def _after_the_prompt(
         first, second = (side if _is_whole(side) else prompt + side for side in (chosen, rejected))
         return first, second, _common_prompt(first, second)
     if prompt and prompt[-1].role == "assistant":
-        answered = _before_last_answer(prompt)
+        answered = before_last_answer(prompt)
         if list(map(_content, prompt[answered:])) != list(map(_content, chosen)):
             raise BadSampleError(
                 "its prompt ends with an answer, so the chosen and rejected ones cannot follow it. End the prompt "
                 "with the user's message."
             )
         prompt = prompt[:answered]
-    if not prompt and not has_media:
+    if not prompt and not with_media:
         return *_split_texts(chosen, rejected), 1
     prompt = prompt or [Turn("user", [""] if "question" in row.meanings else [])]  # as with captions, the media ask
     return prompt + chosen, prompt + rejected, len(prompt)
 
 
-def _read_prompt(row: TrackedRow, options: ReadOptions) -> list[Turn]:
-    """Read the row's usual columns. A reference answer among them is no part of the pair, and stays unread."""
+def read_prompt(row: TrackedRow, options: ReadOptions) -> list[Turn]:
+    """Read the row's usual columns. A reference answer among them is none of those compared, and stays unread."""
     answers = [column for meaning in _ANSWERS for column in row.meanings.get(meaning, ())]
     references = {column: row.pop(column) for column in (*answers, "text") if column in row}
     turns = read_turns(row, options, has_media=False)
@@ -139,7 +146,7 @@ def _split_texts(chosen: list[Turn], rejected: list[Turn]) -> tuple[list[Turn], 
     return first, second
 
 
-def _has_media(columns: Mapping[str, Any]) -> bool:
+def has_media(columns: Mapping[str, Any]) -> bool:
     return any((name in KIND_OF_COLUMN or numbered_column(name)) and not is_missing(columns[name]) for name in columns)
 
 
@@ -159,21 +166,21 @@ def _alike(one: Iterable[object], other: Iterable[object]) -> int:
 
 def _common_prompt(chosen: list[Turn], rejected: list[Turn]) -> int:
     common = _alike(map(_content, chosen), map(_content, rejected))
-    return _before_last_answer(chosen) if common == len(chosen) == len(rejected) else common
+    return before_last_answer(chosen) if common == len(chosen) == len(rejected) else common
 
 
-def _before_last_answer(turns: list[Turn]) -> int:
+def before_last_answer(turns: list[Turn]) -> int:
     return max((number for number, turn in enumerate(turns, 1) if turn.role != "assistant"), default=0)
 
 
-def _trained_after(prompt: int, turns: list[Turn], side: str) -> list[Turn]:
+def trained_after(prompt: int, turns: list[Turn], if_empty: str) -> list[Turn]:
     """Return copies, since the sides have turns in common and each puts its own media into them."""
     answers = [turn for turn in turns[prompt:] if turn.role == "assistant" and (turn.plain or not turn.is_empty())]
     if not answers:
-        raise BadSampleError(f"its {side} side has no answer after the prompt that both sides have in common.")
+        raise BadSampleError(if_empty)
     if any(turn.weight != 1 for turn in answers):
         raise BadSampleError(
-            'a message has a weight, and under objective="preference" only a whole pair can have one. Give the row a '
+            "a message has a weight, and only a whole pair or a whole rated row can have one. Give the row a "
             "loss_weight instead, or drop the message's key, as in `ignore: [message.weight]`."
         )
     return [
@@ -181,7 +188,7 @@ def _trained_after(prompt: int, turns: list[Turn], side: str) -> list[Turn]:
     ]
 
 
-def _row_of_side(row: TrackedRow, columns: Mapping[str, str]) -> TrackedRow:
+def row_of_side(row: TrackedRow, columns: Mapping[str, str]) -> TrackedRow:
     values = dict(row)
     for name, column in columns.items():
         if name != "answer":

@@ -18,6 +18,7 @@ from mm_datamodule.media.access import Archive
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.dialects import COLUMNS, read_options, read_turns
 from mm_datamodule.sources.dialects.apis import read_tools
+from mm_datamodule.sources.dialects.question_answer import answer_column, by_votes
 from mm_datamodule.sources.dialects.turns import Turn
 from mm_datamodule.sources.fields.item_settings import ROW_SETTINGS, check_setting_objects
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
@@ -34,13 +35,14 @@ from mm_datamodule.sources.parsing.additions import add_columns
 from mm_datamodule.sources.parsing.ambiguous import check_ambiguous, check_weight
 from mm_datamodule.sources.parsing.columns import TOKEN_COLUMNS, ColumnChooser, as_mapping
 from mm_datamodule.sources.parsing.grounding import with_objects
-from mm_datamodule.sources.parsing.pairs import UNPAIRED, read_sides
+from mm_datamodule.sources.parsing.pairs import UNPAIRED, Side, read_sides
 from mm_datamodule.sources.parsing.placeholders import (
     check_leftovers,
     mark_slots,
     may_spell_placeholders,
     read_inline_media,
 )
+from mm_datamodule.sources.parsing.rated import pass_over_rewards, read_rated
 from mm_datamodule.sources.parsing.tags import fill_document, mark_keyed_tags, place_media, usual_messages
 from mm_datamodule.sources.parsing.token_fields import passed_on
 from mm_datamodule.sources.parsing.tool_text import with_tool_use
@@ -83,6 +85,8 @@ class RowParser:
         if row.get("input_ids") is not None and row.named.isdisjoint(COLUMNS):
             if self._spec.reads == "pairs":
                 raise BadSampleError(UNPAIRED)
+            if self._spec.reads == "rated":
+                raise BadSampleError('it is tokenised, and objective="rated" needs the prompt and answers as text.')
             parsed = _encoded(row, passed_on(stored, self._spec.ignore), self._spec.columns)
         else:
             parsed = self._untokenised(row)
@@ -91,11 +95,11 @@ class RowParser:
         return parsed
 
     def _untokenised(self, row: TrackedRow) -> Conversation:
-        if "side" in row.meanings and self._spec.reads == "answers":
+        if "side" in row.meanings and self._spec.reads in ("answers", "rated"):
             refuse_preferences(row)
         weight = read_weight(row, row.meanings["loss_weight"]) if "loss_weight" in row.meanings else 1.0
         try:
-            conversation = self._conversation(row) if self._spec.reads == "answers" else self._pair(row)
+            conversation = self._read(row)
         except BadSampleError as error:
             # A refusal often explains the other fault too, as lost media explain a tag that has none.
             raise BadSampleError(row.refusal) if row.refusal else error from None
@@ -103,12 +107,22 @@ class RowParser:
             raise BadSampleError(row.refusal)
         return conversation if weight == 1 else _weighted(conversation, weight)
 
-    def _pair(self, row: TrackedRow) -> Conversation:
-        """Return the chosen side, which holds the rejected one. To predict, a row need not be a pair."""
-        if self._spec.reads == "prompts" and not side_columns(row, "rejected"):
+    def _read(self, row: TrackedRow) -> Conversation:
+        reads = self._spec.reads
+        if reads == "answers":
             return self._conversation(row)
+        if reads != "prompts":
+            return self._group(row, (read_rated if reads == "rated" else read_sides)(row, self._options))
+        if not side_columns(row, "rejected"):  # to predict, a row need not be a pair
+            pass_over_rewards(row)
+            return self._conversation(row)
+        chosen = replace(self._group(row, read_sides(row, self._options)), others=())
+        return replace(chosen, messages=chosen.messages[:1]) if chosen.plain else chosen
+
+    def _group(self, row: TrackedRow, read: Sequence[Side]) -> Conversation:
+        """Return the conversation with the first answer, which holds the others."""
         sides: list[Conversation] = []
-        for own, turns in read_sides(row, self._options):
+        for own, turns, where, reward in read:
             if sides:  # the first side has dealt with what is unread
                 own.read.update(own)
             if turns[0].plain:
@@ -118,15 +132,12 @@ class RowParser:
                 sides.append(Conversation(tuple(turn.message() for turn in turns), plain=True))
             else:
                 try:
-                    sides.append(self._chat(turns, self._options.media.listed(own), own))
+                    sides.append(replace(self._chat(turns, self._options.media.listed(own), own), reward=reward))
                 except BadSampleError as error:
                     row.refusal = row.refusal or own.refusal
-                    raise BadSampleError(f"{'on its rejected side, ' * len(sides)}{error}") from None
+                    raise BadSampleError(f"{where * bool(sides)}{error}") from None
             row.refusal = row.refusal or own.refusal
-        chosen = replace(sides[0], notices=(*row.notices, *sides[0].notices))
-        if self._spec.reads == "pairs":
-            return replace(chosen, rejected=sides[1])
-        return replace(chosen, messages=chosen.messages[:1]) if chosen.plain else chosen
+        return replace(sides[0], others=tuple(sides[1:]), notices=(*row.notices, *sides[0].notices))
 
     def _conversation(self, row: TrackedRow) -> Conversation:
         spec = self._spec
@@ -141,7 +152,10 @@ class RowParser:
             return Conversation((message,), plain=True, notices=tuple(row.notices))
         if turns and turns[0].plain:
             return self._document(turns[0], listed, row)
-        return self._chat(turns, listed, row)
+        conversation = self._chat(turns, listed, row)
+        if "answer" in row.meanings and (accepted := _accepted(row)):
+            return replace(conversation, accepted=accepted)
+        return conversation
 
     def _chat(self, turns: list[Turn], listed: _Listed, row: TrackedRow) -> Conversation:
         spec = self._spec
@@ -223,6 +237,15 @@ class RowParser:
                 check_ambiguous(row, unread, turns)
         if not ROW_SETTINGS.isdisjoint(row):
             check_setting_objects(row)
+
+
+def _accepted(row: TrackedRow) -> tuple[str, ...]:
+    """Return the answers that people have given, if the row's own is the commonest of several."""
+    column = answer_column(row)
+    if column is None or column not in row.read or row.has_messages or type(row[column]) is str:
+        return ()
+    answers = by_votes(row[column], column)
+    return tuple(answers) if len(answers) > 1 else ()
 
 
 def _items(turns: Sequence[Turn], listed: _Listed) -> Iterator[MediaItem]:
