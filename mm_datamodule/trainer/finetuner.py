@@ -5,7 +5,6 @@ import logging
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ from mm_datamodule.model.sample_loss import supervised_loss
 from mm_datamodule.model.vocabulary import embedding_rows, grow_embeddings
 from mm_datamodule.run.model_limits import check_lengths, check_token_ids, rows_for_added_tokens
 from mm_datamodule.run.settings import Split
-from mm_datamodule.storage.digests import digest
 from mm_datamodule.trainer.checkpoints import prepare_sharded_loading
 from mm_datamodule.trainer.coverage import are_cut_off, covered_rows, prediction_line, rows_left_out_ahead
 from mm_datamodule.trainer.export import export, keep_best_checkpoints, serving_processor, stop_where_answers_end
@@ -41,12 +39,9 @@ from mm_datamodule.trainer.lightning_internals import (
 )
 from mm_datamodule.trainer.loss_totals import LossTotals
 from mm_datamodule.trainer.non_finite import Losses, NonFiniteGuard, rows_to_blame
+from mm_datamodule.trainer.optimization import Optimization
 from mm_datamodule.trainer.parameter_groups import (
-    Group,
-    agreed_rate,
     decays_by_name,
-    grouped_names,
-    parts_by_name,
     trainable_parameters,
 )
 from mm_datamodule.trainer.running_data import dataset_names, has_gained_labels, info_of, open_splits
@@ -114,15 +109,13 @@ class FineTuner(LightningModule):
         )
         self.hub_options = hub_options(model_kwargs or {})
         self._model_arguments = model_name_or_path, model_kwargs or {}, freeze or [], lora, gradient_checkpointing
-        self._make_optimizer, self._make_scheduler = optimizer, lr_scheduler
         self._grown_to = 0  # the rows of the embedding table, if it has been grown
         self.model = self._load_model()
         if compile:
             compile_layers(self.model)
         self._frozen = FrozenWeights(self)
-        self._decays: dict[str, bool]
-        self._parts: dict[str, str]
-        self._describe_parameters()
+        self._optimization = Optimization(optimizer, lr_scheduler, self._default_rates())
+        self._optimization.note_parameters(self, self.model, self._settings)
         self._totals = {split: LossTotals("labels", "loss") for split in ("train", "val", "test")}
         self._losses: dict[str, list[Losses]] = {split: [] for split in self._totals}  # of the step, or of the pass
         self._guard = NonFiniteGuard()
@@ -150,39 +143,12 @@ class FineTuner(LightningModule):
         self._fit_to_data(stage)
 
     def configure_model(self) -> None:
-        self._decays = decays_by_name(self) | self._decays  # a subclass may have added parameters
+        self._optimization.decays = decays_by_name(self) | self._optimization.decays  # a subclass may have added some
         if not self._sharded and self._trainer is not None:
             self._sharded = shard(self.model, self.trainer)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        parameters, self._groups = trainable_parameters(self), self._grouped_names()
-        if not parameters:
-            raise ConfigError(f"freeze={self._settings['freeze']} leaves nothing to train.")
-        groups: list[dict[str, Any]] = [
-            {"params": [parameters[one] for one in names]} for names in self._groups.values()
-        ]
-        if self._make_optimizer:
-            optimizer = self._make_optimizer(groups)
-        else:
-            # Set on the groups, since Lightning will not clip the gradients of an optimizer that is fused as a whole.
-            fused = all(parameter.device.type in ("cuda", "cpu") for parameter in parameters.values()) or None
-            optimizer = torch.optim.AdamW([group | {"fused": fused} for group in groups], weight_decay=0.0)
-            optimizer.register_load_state_dict_pre_hook(partial(_with_fused, fused))
-        self._apply_settings(optimizer)
-        if any(name.endswith("_flat_param") for name in parameters) and (self._parts or self._decay(optimizer)):
-            raise ConfigError(
-                "weight_decay and learning_rates need FSDP's use_orig_params=True, to tell weights apart."
-            )
-        if self._make_scheduler:
-            scheduler = self._make_scheduler(optimizer)
-        elif 0 < self.trainer.estimated_stepping_batches < math.inf:
-            scheduler = WarmupCosine(optimizer, lambda: total_steps(self.trainer), self._settings["warmup_fraction"])
-        else:
-            raise ConfigError("The learning-rate schedule needs the number of steps. Set the Trainer's max_steps.")
-        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            monitor = getattr(scheduler, "monitor", "val_loss")
-            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": monitor}}
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return self._optimization.configure(self, self._settings)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -213,7 +179,7 @@ class FineTuner(LightningModule):
         schedule = next((config.scheduler for config in self.trainer.lr_scheduler_configs), None)
         if self._has_bundled_optimizer and isinstance(schedule, WarmupCosine):
             # The settings hold, and not the rates that a checkpoint has restored.
-            schedule.set_peaks(self._apply_settings(schedule.optimizer))
+            schedule.set_peaks(self._optimization.apply_settings(schedule.optimizer, self._settings))
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         within = batch_idx % self.trainer.accumulate_grad_batches
@@ -256,23 +222,23 @@ class FineTuner(LightningModule):
         each = len(answers) // len(batch["input_ids"])  # num_return_sequences
         is_first = batch_idx == 0 and self.trainer.is_global_zero
         failed = [*(rows_left_out_ahead(open_splits(self).get("predict")) if is_first else ()), *info.skipped]
-        return (
-            [
-                prediction_line(sample, *answer)
-                for place, sample in enumerate(info.samples)  # fillers come after them
-                for answer in answers[place * each : (place + 1) * each]
-            ]
-            + [prediction_line(row) for row in failed]
-        )
+        lines = [
+            prediction_line(sample, *answer)
+            for place, sample in enumerate(info.samples)  # fillers come after them
+            for answer in answers[place * each : (place + 1) * each]
+        ]
+        return lines + [prediction_line(row) for row in failed]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         resumes = self._trainer is not None and self.trainer.state.fn == "fit"
-        groups = list(self._grouped_names().values()) if resumes and self._has_bundled_optimizer else None
+        loads_our_optimizer = resumes and self._has_bundled_optimizer
+        groups = list(self._optimization.grouped_names(self).values()) if loads_our_optimizer else None
         migrate_tuner(checkpoint, trainable_parameters(self), groups, lambda: total_steps(self.trainer))
         saved = checkpoint.get(TUNER_KEY, {})  # a subclass may have replaced on_save_checkpoint
         self._grow(saved.get("grown_to", 0))
+        if loads_our_optimizer:
+            self._optimization.check_fits(saved)
         if resumes:
-            self._check_optimizer_fits(saved)
             self._max_norm = saved.get("max_norm", self._max_norm)
             keep_best_checkpoints(self.trainer, checkpoint)
         self._frozen.prepare_to_load(self, saved.get("frozen", {}), checkpoint.get("state_dict", {}))
@@ -282,7 +248,7 @@ class FineTuner(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._processor is None:
             self._processor = serving_processor(self.trainer)
-        checkpoint[TUNER_KEY] = self._optimizer_layout | {
+        checkpoint[TUNER_KEY] = self._optimization.layout | {
             "max_norm": self._max_norm,
             "frozen": self._frozen.leave_out(self, checkpoint["state_dict"]),
             "grown_to": self._grown_to,
@@ -336,52 +302,14 @@ class FineTuner(LightningModule):
         self.model, self._grown_to = grow_embeddings(self.model, rows), rows
         freeze_parts(self.model, self._settings["freeze"] or ())
         self._frozen.look_again(self, has_grown=True)
-        self._describe_parameters()
+        self._optimization.note_parameters(self, self.model, self._settings)
         rank_zero_info(f"The embedding table has grown from {before:,} to {rows:,} rows, for the added tokens.")
 
-    def _describe_parameters(self) -> None:
-        """Note what the optimizer needs to know of the parameters, before FSDP flattens and renames them."""
-        rates = self._settings["learning_rates"] or {}
-        self._decays = decays_by_name(self)
-        self._parts = parts_by_name(self, self.model, rates)
-        self._optimizer_layout = {
-            "trained": digest(" ".join(sorted(trainable_parameters(self)))),
-            "parts": sorted(rates),
-            "custom": [self._make_optimizer is not None, self._make_scheduler is not None],
-        }
-
-    def _grouped_names(self) -> dict[Group, list[str]]:
-        return grouped_names(self, self._parts, decays_by_name(self) | self._decays)
-
-    def _check_optimizer_fits(self, saved: Mapping[str, Any]) -> None:
-        """The optimizer pairs saved states with parameters by position, so it may not notice by itself."""
-        now = self._optimizer_layout
-        changes = {
-            "trained": "trained other parameters, by its model, freeze or lora",
-            "parts": f"had learning_rates for {saved.get('parts')}, and this one has them for {now['parts']}",
-            "custom": "had another optimizer or lr_scheduler",
-        }
-        for name, change in changes.items():
-            if self._has_bundled_optimizer and saved.get(name, now[name]) != now[name]:
-                raise ConfigError(
-                    f"This checkpoint's run {change}, so the optimizer's state would not fit. Resume with the same "
-                    "settings, or start a new run from the weights."
-                )
-
-    def _apply_settings(self, optimizer: Optimizer) -> list[float]:
-        """Give each of the optimizer's groups its weight decay and its peak rate, and return those rates."""
-        rate = self._settings["learning_rate"]
-        if self._make_optimizer:
-            tuners = [kind for kind in type(self).__mro__ if issubclass(kind, FineTuner)]
-            declared = (inspect.signature(kind).parameters.get("learning_rate") for kind in tuners)
-            rate = agreed_rate(rate, [one.default for one in declared if one], optimizer)
-        peaks = {"": rate, **(self._settings["learning_rates"] or {})}
-        for options, group in zip(optimizer.param_groups, self._groups, strict=True):
-            options.update(lr=peaks[group.part], weight_decay=self._decay(optimizer) * group.decays)
-        return [peaks[group.part] for group in self._groups]
-
-    def _decay(self, optimizer: Optimizer) -> float:
-        return float(self._settings["weight_decay"] or optimizer.defaults.get("weight_decay", 0.0))
+    @classmethod
+    def _default_rates(cls) -> list[float]:
+        """Return the values that `learning_rate` may have without the user's choosing."""
+        tuners = (inspect.signature(kind).parameters for kind in cls.__mro__ if issubclass(kind, FineTuner))
+        return [arguments["learning_rate"].default for arguments in tuners if "learning_rate" in arguments]
 
     @property
     def _is_logging_step(self) -> bool:
@@ -397,10 +325,10 @@ class FineTuner(LightningModule):
         if len(datasets) != len(sums):  # the samples cannot be told apart
             datasets = datasets[:1] if len(set(datasets)) == 1 else [None]
         self._totals[split].add(datasets, labels=labels, loss=sums)
-        self._watch(split, loss, sums, info)
+        self._watch(split, sums, info)
         return loss
 
-    def _watch(self, split: Split, loss: Tensor, by_sample: Tensor, info: BatchInfo | None) -> None:
+    def _watch(self, split: Split, by_sample: Tensor, info: BatchInfo | None) -> None:
         self._losses[split].append(Losses(by_sample.detach(), info))
 
     def _figures(self, split: Split, suffix: str, sums: dict[str, float]) -> dict[str, float]:
@@ -427,8 +355,3 @@ class FineTuner(LightningModule):
         """Give callbacks that monitor train_loss its mean since the last log, since an epoch may have no log at all."""
         for suffix, sums in self._totals["train"].total([], self.trainer.strategy.root_device).items():
             self.log_dict(self._figures("train", suffix, sums), logger=False, sync_dist=True, batch_size=1)
-
-
-def _with_fused(fused: bool | None, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """Keep this machine's choice as a state is loaded. It decides on which device the step counts are put."""
-    return saved | {"param_groups": [group | {"fused": fused} for group in saved["param_groups"]]}

@@ -1,22 +1,15 @@
 """Which parameters get weight decay or a rate of their own."""
 
-import inspect
 import math
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.frozen import plain_name
 from mm_datamodule.model.parts import parameters_of
 from mm_datamodule.types.checks import is_number
-
-
-class Group(NamedTuple):
-    part: str  # its key in `learning_rates`, or ""
-    decays: bool
 
 
 def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -47,24 +40,3 @@ def parts_by_name(module: nn.Module, model: nn.Module, rates: Mapping[str, Any])
                 "adapter, or is covered by other names. Take it out, or change freeze or lora."
             )
     return parts
-
-
-def grouped_names(module: nn.Module, parts: Mapping[str, str], decays: Mapping[str, bool]) -> dict[Group, list[str]]:
-    """Return the names of the parameters in each of the optimizer's groups."""
-    groups: dict[Group, list[str]] = {}
-    for name in trainable_parameters(module):
-        groups.setdefault(Group(parts.get(name, ""), decays[name]), []).append(name)
-    return dict(sorted(groups.items()))
-
-
-def agreed_rate(ours: float, our_defaults: Collection[float], optimizer: Optimizer) -> float:
-    """Return `learning_rate` or a user's optimizer's `lr`, whichever was set. A config spells out both defaults."""
-    theirs: float = optimizer.defaults["lr"]
-    declared = inspect.signature(type(optimizer)).parameters.get("lr")
-    is_ours_set, is_theirs_set = ours not in our_defaults, declared is None or theirs != declared.default
-    if ours != theirs and is_ours_set == is_theirs_set:
-        raise ConfigError(
-            f"learning_rate is {ours} and the optimizer's lr is {theirs}, so it is not clear which one to train with. "
-            "Set both to the same value."
-        )
-    return ours if is_ours_set else theirs

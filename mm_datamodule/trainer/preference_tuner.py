@@ -140,7 +140,7 @@ class PreferenceTuner(FineTuner):
         }
         datasets = [sample.dataset for sample in info.samples[::2]]
         self._totals[split].add(datasets, **figures)
-        self._watch(split, loss, log_probs.flatten(), info)
+        self._watch(split, log_probs.flatten(), info)
         return loss
 
     def _figures(self, split: Split, suffix: str, sums: dict[str, float]) -> dict[str, float]:

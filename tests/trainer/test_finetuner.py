@@ -1,5 +1,6 @@
 import math
 import shutil
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, LlamaForCau
 from mm_datamodule import FineTuner, MultimodalDataModule
 from mm_datamodule.encoding.pretrained import load_model
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.model.compiling import compile_layers
 from tests import tiny
 from tests.lightning_parts import FsdpOnCpu, Plain, quiet_trainer, weights
 from tests.media_files import write_audio
@@ -241,3 +243,17 @@ def test_labels_that_a_subclass_adds_are_trained_on(tmp_path, tiny_model):
         trainer.fit(module, datamodule=data_of(folder, rows, train_on=train_on))
         means.append(trainer.callback_metrics["train_loss"].item())
     assert means[0] == pytest.approx(means[1], abs=1e-4)
+
+
+def test_compiled_layers_train_to_the_same_weights(tmp_path, tiny_model, monkeypatch):
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr("mm_datamodule.trainer.finetuner.compile_layers", partial(compile_layers, backend=backend))
+    folder, rows, graphs = tiny_model("llama"), write_chats(tmp_path / "rows.jsonl", 2), []
+    plain, compiled = (FineTuner(folder, compile=compile) for compile in (False, True))
+    for module in (plain, compiled):
+        quiet_trainer(max_steps=1).fit(module, datamodule=data_of(folder, rows))
+        assert bool(graphs) == (module is compiled)
+    torch.testing.assert_close(weights(compiled), weights(plain))

@@ -121,7 +121,8 @@ class GroupedByName(FineTuner):
 
     def configure_model(self):
         super().configure_model()
-        self._decays = {name: not ("bias" in name or "norm" in name.lower()) for name in self._decays}
+        decays = self._optimization.decays
+        decays.update({name: not ("bias" in name or "norm" in name.lower()) for name in decays})
 
     def on_save_checkpoint(self, checkpoint):
         del checkpoint["lr_schedulers"][0]["curve"]
