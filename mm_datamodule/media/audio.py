@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from mm_datamodule.errors import MediaError
 from mm_datamodule.media.access import name_of
-from mm_datamodule.media.audio_track import open_track
+from mm_datamodule.media.audio_track import AudioTrack, open_track
 from mm_datamodule.media.clips import check_length, clip_span, requested_span
 from mm_datamodule.types.budgets import Limits
 from mm_datamodule.types.checks import is_number
@@ -54,11 +55,12 @@ def load_audio(item: MediaItem, limits: Limits, rate: int) -> Samples:
         samples, source_rate = _read_array(item, limits)
         resampled, total = _resample([samples], source_rate, rate)
     else:
-        count = _count_without_decoding(item, limits)
-        if count is not None:
-            _header(*count, item, limits)
         with open_track(item.source, limits) as track:
             source_rate = track.rate
+            # Counting packets would use up this track, but reading a header does not.
+            count = _count_without_decoding(item, limits, track if track.has_exact_header else None)
+            if count is not None:
+                _header(*count, item, limits)
             pieces = (_mono(frame)[begin:stop] for frame, begin, stop in track.pieces(*requested_span(item)))
             resampled, total = _resample(pieces, source_rate, rate)
             if count is not None:
@@ -79,11 +81,13 @@ def _header(samples: int, rate: int, item: MediaItem, limits: Limits) -> AudioHe
     return AudioHeader(samples / rate)
 
 
-def _count_without_decoding(item: MediaItem, limits: Limits) -> tuple[int, int] | None:
+def _count_without_decoding(
+    item: MediaItem, limits: Limits, opened: AudioTrack | None = None
+) -> tuple[int, int] | None:
     """A whole file's samples and rate. For a part of a file, decoding that part is cheaper than counting them all."""
     if requested_span(item) != (0, math.inf):
         return None
-    with open_track(item.source, limits) as track:
+    with nullcontext(opened) if opened else open_track(item.source, limits) as track:
         count = track.count()
         return None if count is None else (count, track.rate)
 

@@ -41,12 +41,17 @@ class AudioTrack:
         if self.rate <= 0:
             raise MediaError(f"{name_of(source)} has no sound that can be decoded")
 
+    @property
+    def has_exact_header(self) -> bool:
+        codec = self._stream.codec_context.codec.canonical_name
+        is_lossless = codec == "flac" or codec.startswith("pcm_")
+        return is_lossless and bool(self._stream.duration) and is_format(self._container, "wav", "w64", "aiff", "flac")
+
     def count(self) -> int | None:
         """The whole track's samples, or None if only decoding can tell. Durations in lossy files are not trusted."""
-        codec = self._stream.codec_context.codec.canonical_name
-        lossless = codec == "flac" or codec.startswith("pcm_")
-        if lossless and self._stream.duration and is_format(self._container, "wav", "w64", "aiff", "flac"):
+        if self.has_exact_header:
             return self._promised_samples()
+        codec = self._stream.codec_context.codec.canonical_name
         if codec in ("mp3", "aac") and is_format(self._container, "mp3", "aac", "mov"):
             return self._count_packets()
         return None

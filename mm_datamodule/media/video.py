@@ -72,9 +72,11 @@ def load_video(item: MediaItem, limits: Limits, times: Sequence[float], size: tu
         width, height = size or track.size
         frames = Frames(np.empty((len(times), height, width, 3), np.uint8), [0.0] * len(times))
         last_time, pixels = None, frames.pixels
+        wanted = [max(start, min(start + time, end - 2 * _ROUNDING)) + _ROUNDING for time in times]
+        if isinstance(track, VideoTrack):
+            track.expect(sorted(wanted))
         for position in sorted(range(len(times)), key=times.__getitem__):
-            wanted = max(start, min(start + times[position], end - 2 * _ROUNDING)) + _ROUNDING
-            time, frame = track.frame_at(wanted)
+            time, frame = track.frame_at(wanted[position])
             if time != last_time:
                 last_time, pixels = time, _scaled(track.upright_pixels(frame), width, height)
             frames.pixels[position] = pixels

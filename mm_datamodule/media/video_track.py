@@ -1,8 +1,12 @@
 """A video file's frames by time. Time 0 is the first frame's."""
 
+import math
 import struct
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,8 +19,9 @@ from mm_datamodule.media.image import check_pixels
 from mm_datamodule.types.budgets import Limits
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    from av import Packet, VideoFrame
 
+_REORDERED = 8  # packets are stored about this far from their order of display, at most
 _SMALL_FILE_BYTES = 2**20  # all packets of such a file are counted; of a larger one, only the last few seconds
 
 
@@ -30,7 +35,11 @@ class VideoTrack:
     """Gives the frame on show at each of a rising series of times, seeking where that saves decoding."""
 
     def __init__(self, source: Any, limits: Limits, resources: ExitStack) -> None:
+        from av.video.reformatter import VideoReformatter
+
         self._source, self._limits, self._resources = source, limits, resources
+        self._to_rgb = VideoReformatter()  # a frame's own would be set up anew for each
+        self._targets: list[float] | None = None
         self._open()
         first = next(self._decode(), None)
         if first is None:
@@ -47,6 +56,12 @@ class VideoTrack:
         self._frames: Iterator[tuple[float, VideoFrame]] = iter(())
         self._least_jump = 0.0  # seeks over less than this have proved useless
 
+    def expect(self, times: Sequence[float]) -> None:
+        """Say at which rising times `frame_at` will be asked, so that frames which nothing needs can be passed over."""
+        # In other codecs, a frame that is marked as no reference may still be one for a higher temporal layer.
+        if self._stream.codec_context.name == "h264" and is_format(self._container, "mov", "matroska"):
+            self._targets = [self._origin + time for time in times]
+
     def frame_at(self, time: float) -> tuple[float, "VideoFrame"]:
         """The last frame that starts at or before `time`, with its own time."""
         target = self._origin + time
@@ -58,7 +73,7 @@ class VideoTrack:
         return self._shown[0] - self._origin, self._shown[1]
 
     def upright_pixels(self, frame: "VideoFrame") -> NDArray[np.uint8]:
-        pixels = np.asarray(frame.to_ndarray(format="rgb24", threads=1), dtype=np.uint8)
+        pixels = np.asarray(self._to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray(), dtype=np.uint8)
         return (pixels.swapaxes(0, 1) if self._transposed else pixels)[:: self._y_step, :: self._x_step]
 
     def _open(self) -> None:
@@ -85,7 +100,7 @@ class VideoTrack:
     def _decode(self) -> Iterator[tuple[float, "VideoFrame"]]:
         """Frames from the next keyframe on, in the stream's own time."""
         time, started = None, False
-        for packet in self._container.demux(self._stream):
+        for packet in self._packets():
             started = started or packet.is_keyframe
             if not started:
                 continue
@@ -98,6 +113,24 @@ class VideoTrack:
                 else:
                     time = (frame.pts or 0) * self._tick
                 yield time, frame
+
+    def _packets(self) -> Iterator["Packet[Any]"]:
+        """Yield the packets, and have the decoder drop each that is neither a reference nor on show at a target."""
+        packets, targets = self._container.demux(self._stream), self._targets
+        if targets is None:
+            yield from packets
+            return
+        coming, nearby = deque["Packet[Any]"](), deque[float](maxlen=2 * _REORDERED)
+        for ahead in chain(packets, [None] * _REORDERED):
+            if ahead is not None:
+                coming.append(ahead)
+                if ahead.pts is not None and not ahead.is_discard:
+                    nearby.append(ahead.pts * self._tick)
+            if coming and (ahead is None or len(coming) > _REORDERED):
+                packet = coming.popleft()
+                is_unseen = packet.pts is not None and _is_replaced(packet.pts * self._tick, nearby, targets)
+                self._stream.codec_context.skip_frame = "NONREF" if is_unseen else "DEFAULT"
+                yield packet
 
     def _measure(self) -> tuple[float, int]:
         """The duration, from the last packets since headers may give the sound's or none, and the frame count."""
@@ -174,6 +207,13 @@ class VideoTrack:
         except av.FFmpegError:
             return False
         return True
+
+
+def _is_replaced(time: float, others: Iterable[float], targets: Sequence[float]) -> bool:
+    """Whether one of the other frames takes this one's place before the next target."""
+    place = bisect_left(targets, time)
+    target = targets[place] if place < len(targets) else math.inf
+    return any(time < other <= target for other in others)
 
 
 def _tagged_end(stream: Any) -> float:

@@ -200,3 +200,17 @@ def test_real_videos_give_the_frames_of_a_plain_decode(demo_data, name):
     wanted = [0, len(decoded) // 2, len(decoded) - 1]
     frames = load(path, [(number + 0.5) * header.duration / len(decoded) for number in wanted])
     np.testing.assert_array_equal(frames.pixels, [decoded[number].to_ndarray(format="rgb24") for number in wanted])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_passing_over_unneeded_frames_changes_none_that_is_taken(tmp_path, seed):
+    import av
+
+    rng, path = np.random.default_rng(seed), str(tmp_path / f"a.{['mp4', 'mkv'][seed % 2]}")
+    shown_at = np.append(0, rng.choice([0.01, 0.04, 0.3], 59, p=[0.2, 0.7, 0.1]).cumsum().round(3)).tolist()
+    write_video(path, times=shown_at, keyframe_every=25)
+    with av.open(path) as container:
+        every_frame = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    numbers = sorted(rng.integers(0, 59, 12).tolist())
+    frames = load_video(MediaItem("video", path), Limits(), [shown_at[number] + 0.004 for number in numbers])
+    assert np.array_equal(frames.pixels, [every_frame[number] for number in numbers])

@@ -5,11 +5,14 @@ from collections.abc import Hashable
 from typing import Any, ClassVar
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mm_datamodule.encoding.families.base import Family, Towers
 from mm_datamodule.encoding.media.modality import AudioModality, MediaView, Modality
 from mm_datamodule.encoding.rules import join_tensors
 from mm_datamodule.types.conversation import MediaKind
+
+_LEAST_FRAMES = 128  # a smaller product of matrices rounds otherwise than the whole window's
 
 
 class WhisperSounds(AudioModality):
@@ -31,16 +34,19 @@ class WhisperSounds(AudioModality):
     def tensors(self, content: Any, view: MediaView) -> dict[str, Tensor]:
         features, parts = self._features, []
         for start, length in self.windows(view.samples):
-            # Past the reach of the last frame, more silence changes no feature.
-            enough = math.ceil((length + features.n_fft) / features.hop_length) * features.hop_length
+            # Past the reach of the sound, all frames are of silence and alike, so only the first is computed.
+            frames = math.ceil((length + features.n_fft) / features.hop_length)
+            enough = max(frames, _LEAST_FRAMES * self._whole_windows) * features.hop_length
             fields = features(
                 [content[start : start + length]],
                 sampling_rate=self.rate,
-                max_length=features.n_samples if self._whole_windows else min(enough, features.n_samples),
+                max_length=min(enough, features.n_samples),
                 return_attention_mask=True,
                 return_tensors="pt",
             )
-            parts.append({"input_features": fields["input_features"], self._mask_field: fields["attention_mask"]})
+            values, mask = fields["input_features"], fields["attention_mask"]
+            padding = 0, features.nb_max_frames - values.shape[-1] if self._whole_windows else 0
+            parts.append({"input_features": pad(values, padding, "replicate"), self._mask_field: pad(mask, padding)})
         return join_tensors(parts)
 
     def _tokens(self, view: MediaView) -> list[int]:
