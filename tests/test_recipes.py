@@ -159,7 +159,7 @@ def test_reasoning_labels_the_reasoning_of_every_answer(run):
     shown = labelled(run("show --config configs/reasoning.yaml"))
     answers = first_row("reasoning")["messages"][1::2]
     assert [answer["reasoning_content"] in shown for answer in answers] == [True] * 3
-    run("fit --config configs/reasoning.yaml")
+    run("fit --config configs/reasoning.yaml", "--data.global_batch_size=4")  # a single pack may share nothing
     assert max(logged("reasoning", "data/shared_tokens_fraction")) > 0.1
 
 
