@@ -86,6 +86,7 @@ class MultimodalDataModule(LightningDataModule):
         cache_dir: Where indexes are kept; by default $MM_DATAMODULE_CACHE or ~/.cache/mm_datamodule.
         pad_to_multiple_of: Rounds a micro-batch's length up, inside its budget.
         dtype: Of floating-point media, such as "bfloat16".
+        context_parallel: So many ranks split each micro-batch between them, and count as one data-parallel rank.
         data_parallel: This process's (rank, size), for layouts that Lightning does not know. Processes with one rank
             get identical batches.
         family: With "generic", the model's processor encodes each media item alone, whatever family it has and with no
@@ -141,6 +142,7 @@ class MultimodalDataModule(LightningDataModule):
         share_prefixes: bool = False,
         objective: Objective = "sft",
         loss_mean: LossMean = "token",
+        context_parallel: int = 1,
         data_parallel: tuple[int, int] | None = None,
         family: Literal["auto", "generic"] = "auto",
         # A bare dict: LightningCLI would read the text inside an `Any` as YAML again, and "2024.10" as a number.
@@ -181,6 +183,7 @@ class MultimodalDataModule(LightningDataModule):
             share_prefixes=bool(share_prefixes),
             objective=objective,
             loss_mean=loss_mean,
+            context_parallel=context_parallel,
         )
         self._data_parallel = parse_data_parallel(data_parallel)
         self._model_name, self._processor_kwargs = str(model_name_or_path), dict(processor_kwargs or {})
@@ -213,7 +216,7 @@ class MultimodalDataModule(LightningDataModule):
         if trainer := self._running_trainer():
             self._share_hub_options(trainer)
         try:
-            run = imagined_run(self, _launch_ahead(trainer))
+            run = imagined_run(self, _launch_ahead(trainer, self._configured.settings.context_parallel))
             for split in self._splits(trainer.state.fn if trainer else None):
                 run.prepare(split)
         except UserError:
@@ -302,7 +305,8 @@ class MultimodalDataModule(LightningDataModule):
     def _loaders(self) -> LoaderFactory:
         trainer = self._running_trainer()
         if self._latest is None or self._latest[0] is not trainer:
-            run = Run(self._configured, launch_of(trainer, self._data_parallel), announce=rank_zero_info)
+            launch = launch_of(trainer, self._data_parallel, self._configured.settings.context_parallel)
+            run = Run(self._configured, launch, announce=rank_zero_info)
             self._latest = trainer, LoaderFactory(run)
         return self._latest[1]
 
@@ -317,11 +321,11 @@ class MultimodalDataModule(LightningDataModule):
         return ["train", "val"] if stage == "fit" and has("val") else [_SPLIT_OF_STAGE[stage]]
 
 
-def _launch_ahead(trainer: Trainer | None) -> Launch:
+def _launch_ahead(trainer: Trainer | None, context_parallel: int) -> Launch:
     """Return about the launch that a Trainer will have. One process may ask for it alone, unlike the real one."""
     if trainer is None:
         return Launch()
-    ranks, limit = Ranks(count=trainer.world_size), trainer.limit_train_batches
+    ranks, limit = Ranks(count=max(trainer.world_size // context_parallel, 1)), trainer.limit_train_batches
     return Launch(ranks=ranks, accumulate_grad_batches=trainer.accumulate_grad_batches, limit_train_batches=limit)
 
 

@@ -49,6 +49,7 @@ class BatchInfo:
     chosen_divisor: float | None = None  # the same for a loss on the labels of the chosen answers
     rated: bool = False  # whether the data is of rated answers, even if this batch holds only fillers
     weighted: bool = False  # whether the run has loss weights or another `loss_mean`, even if this batch shows none
+    context_parallel: int = 1  # how many ranks have this batch, and split it between them
     micro_batches: tuple[Self, ...] = ()  # each one's own info, if the batch is a list of micro-batches
     use: LossUse = field(default_factory=LossUse, repr=False, compare=False)  # shared by all batches of a run
 

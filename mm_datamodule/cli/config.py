@@ -104,6 +104,13 @@ class Config:
         }
 
     def _data_parallel_ranks(self, world_size: int | None) -> int:
+        ranks, peers = self._ranks_with_peers(world_size), max(self._data.context_parallel, 1)
+        is_assumed = world_size is None and _device_count(self.trainer.devices) is None
+        if ranks % peers and not is_assumed:
+            raise ConfigError(f"context_parallel={peers} does not divide a world size of {ranks}.")
+        return int(max(ranks // peers, 1))
+
+    def _ranks_with_peers(self, world_size: int | None) -> int:
         if world_size is not None and world_size < 1:
             raise ConfigError(f"--world-size must be at least 1, not {world_size}.")
         if world_size is None and (place := parse_data_parallel(self._data.data_parallel)):

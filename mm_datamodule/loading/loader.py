@@ -149,7 +149,7 @@ class Loader:
     def _info(self, parts: list[MicroBatch], wait_seconds: float) -> BatchInfo:
         split = self.split
         use = self.run.loss_use if split.name == "train" else LossUse()
-        shared: dict[str, Any] = dict(wait_seconds=wait_seconds, use=use)
+        shared: dict[str, Any] = dict(wait_seconds=wait_seconds, use=use, context_parallel=split.ranks.peers)
         infos = [part.info for part in parts]
         info = BatchInfo.join(infos, **shared) if split.grouped else replace(infos[0], **shared)
         use.has_weights |= info.weighted

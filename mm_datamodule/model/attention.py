@@ -5,6 +5,7 @@ transformers then asks our mask function for each kind of layer's mask, and pass
 attention function. Whatever is not a pack, such as a padded batch or a step of `generate`, takes the stock path.
 """
 
+import copy
 import sys
 import threading
 import warnings
@@ -30,8 +31,9 @@ from mm_datamodule.model.experts import autocast_experts
 from mm_datamodule.model.kernels import as_additive
 from mm_datamodule.model.loss import teach_logits_to_keep
 from mm_datamodule.model.pack import Pack, mark_length_dynamic
-from mm_datamodule.model.pack_attention import attend_to_pack
+from mm_datamodule.model.pack_attention import attend_to_pack, autocast
 from mm_datamodule.model.pack_mask import PackMask
+from mm_datamodule.model.peers import on_all_tokens
 from mm_datamodule.model.recurrence import RESETS, Resets, divert_stateful_functions
 from mm_datamodule.model.rotary import add_position_offsets
 from mm_datamodule.model.router import heed_router_mask
@@ -41,7 +43,8 @@ PACKED_SDPA = "packed_sdpa"
 PACKED_EAGER = "packed_eager"  # for what sdpa cannot compute, such as soft-capping and sinks
 LONG_PACK = 1024  # tokens; below this a dense mask costs little
 _WHOLE_ROW_ARGUMENTS = ("position_bias", "indices", "block_indices")  # these cannot be cut into segments
-_EAGER_ARGUMENTS = ("softcap", "s_aux", "sinks")
+_SINK_ARGUMENTS = ("s_aux", "sinks")
+_EAGER_ARGUMENTS = ("softcap", *_SINK_ARGUMENTS)
 _SEGMENT_ARGUMENTS = ("pack_layout", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _PAD_INSTEAD = 'so it cannot take packs. Use batching="bucket" or PaddingCollator.'
 _warned: WeakSet[nn.Module] = WeakSet()
@@ -66,7 +69,7 @@ def use_packed_attention(model: nn.Module) -> None:
     and linear attention of Qwen3.5 and LFM2 start afresh at each sample. A model that cannot keep samples apart runs as
     before, but refuses packs. If the module holds several language models, only the first is prepared.
     """
-    if not (nested := _models_around_decoder(model)):
+    if not (nested := models_around_decoder(model)):
         raise ConfigError(f"use_packed_attention needs a transformers model, and {type(model).__name__} holds none.")
     head, decoder = nested[0], nested[-1]
     try:
@@ -92,7 +95,7 @@ def use_packed_attention(model: nn.Module) -> None:
     # The outermost hook runs outside torch.compile's graph, so on a peft wrapper it saves cutting that graph in two.
     wrappers = [module for module in model.modules() if hasattr(type(module), "get_base_model")]
     for level, module in enumerate([*(w for w in wrappers if head in w.modules()), *nested]):
-        if "_pack_level" not in vars(module):
+        if not is_prepared(module):
             module.register_forward_pre_hook(partial(_enter, decoder.config), with_kwargs=True)
             module.register_forward_hook(_leave, always_call=True)
             if module is decoder:
@@ -102,13 +105,17 @@ def use_packed_attention(model: nn.Module) -> None:
         module._pack_level = level
 
 
+def is_prepared(decoder: nn.Module) -> bool:
+    return "_pack_level" in vars(decoder)
+
+
 def _works_by_segment(implementation: str) -> bool:
     return "flash" in implementation or "flex" in implementation
 
 
 def warn_if_dense(model: nn.Module, longest_pack: int) -> None:
     """Warn, once for each model, that packs this long are slow under stock attention."""
-    decoder = next(reversed(_models_around_decoder(model)), None)
+    decoder = next(reversed(models_around_decoder(model)), None)
     if decoder is None or decoder in _warned or longest_pack < LONG_PACK:
         return
     if (current := getattr(decoder.config, "_attn_implementation", None)) in ("sdpa", "eager"):
@@ -120,7 +127,7 @@ def warn_if_dense(model: nn.Module, longest_pack: int) -> None:
         )
 
 
-def _models_around_decoder(model: nn.Module) -> list[Any]:
+def models_around_decoder(model: nn.Module) -> list[Any]:
     """Return the nested transformers models that lead to the language model, which comes last."""
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     if not models:
@@ -189,7 +196,7 @@ def _start_pack(implementation: str, module: Any, args: Any, kwargs: dict[str, A
     pack.level = module._pack_level
     if _works_by_segment(implementation):
         _divert_packs(implementation)
-    if is_known_hybrid(module.config) and len(pack.segments) > len(positions):
+    if is_known_hybrid(module.config) and (len(pack.segments) > len(positions) or pack.peers):
         _running.resets.append(Resets(pack, module.config.get_text_config()))
     _running.packs.append(pack)
     # Given the field, transformers would add the blocks to its mask function, where they look like any other rule.
@@ -251,7 +258,7 @@ def _make_mask(stock: Any, **arguments: Any) -> Any:
     pack = _running.packs[0] if _running.packs else None
     if isinstance(arguments.get("attention_mask"), PackMask):  # an outer model has made it already
         return arguments["attention_mask"]
-    if pack is None or pack.positions.shape != (arguments["batch_size"], arguments["kv_length"]):
+    if pack is None or not pack.has_shape(arguments["batch_size"], arguments["kv_length"]):
         return (_MASKS[stock] if isinstance(stock, str) else stock)(**arguments)
     pack.is_masked = True
     if pack.in_full_layers is not None and arguments.get("local_size") is None:
@@ -268,6 +275,9 @@ def _attend(
     eager = None
     if stock == "eager" or (is_pack and not given.isdisjoint(_EAGER_ARGUMENTS)):
         eager = partial(sys.modules[type(module).__module__].eager_attention_forward, module, **kwargs)
+    is_split = is_pack and attention_mask.pack.peers is not None
+    if is_split and (unsplit := given.intersection((*_WHOLE_ROW_ARGUMENTS, *_SINK_ARGUMENTS))):
+        raise ConfigError(f"context_parallel cannot split attention that takes {unsplit.pop()}. Leave it out.")
     if not is_pack or not given.isdisjoint(_WHOLE_ROW_ARGUMENTS):
         attend = eager or partial(_ATTENTIONS["sdpa"] if is_pack or stock == "sdpa" else stock, module, **kwargs)
         seen = attention_mask.dense if is_pack else attention_mask
@@ -275,7 +285,26 @@ def _attend(
             seen = as_additive(seen, query.dtype)
         return attend(query, key, value, seen)
     scale, dropout = kwargs.get("scaling"), kwargs.get("dropout", 0.0)
-    return attend_to_pack(query, key, value, attention_mask, scale, dropout, eager), None
+    over_pack = _attend_with_peers if is_split else attend_to_pack
+    return over_pack(query, key, value, attention_mask, scale, dropout, eager), None
+
+
+def _attend_with_peers(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None, dropout: float, eager: Any
+) -> Tensor:
+    """As `attend_to_pack`, on this rank's part of the pack's tokens."""
+
+    def attend(*states: Tensor) -> Tensor:
+        q, k, v = (part.transpose(1, 2) for part in states)
+        if eager is None:
+            return attend_to_pack(q, k, v, mask, scale, dropout, None)
+        layer = copy.copy(eager.args[0])  # the model's function reads from it how many queries a key has
+        layer.num_key_value_groups = q.shape[1] // k.shape[1]
+        return attend_to_pack(q, k, v, mask, scale, dropout, partial(eager.func, layer, **eager.keywords))
+
+    states = (query, key, value) if eager else autocast(query, key, value)
+    tokens = mask.pack.positions.shape[1]
+    return on_all_tokens(mask.pack.peers, tokens, attend, [part.transpose(1, 2) for part in states])  # type: ignore[no-any-return]
 
 
 _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mm_datamodule.batching.pack_layout import PackLayout
+from mm_datamodule.model.peers import Peers
 
 
 class Segment(NamedTuple):
@@ -33,6 +34,14 @@ class Node(NamedTuple):
     segment: Segment
 
 
+class SplitLayout(PackLayout):
+    """The layout of a pack whose tokens these ranks split between them."""
+
+    def __init__(self, layout: PackLayout, peers: Peers) -> None:
+        vars(self).update(vars(layout))
+        self.peers = peers
+
+
 @dataclass
 class Pack:
     """The samples of the batch that is being run, as packed attention needs them."""
@@ -40,6 +49,7 @@ class Pack:
     positions: Tensor  # [rows, width]
     segments: list[Segment]
     table: Tensor  # the same for `read_table`, on the host. A compiled graph can depend only on tensors.
+    peers: Peers | None = None  # the ranks that split its tokens between them
     in_full_layers: "Pack | None" = None  # this pack without its blocks, where only sliding layers have them
     level: int = 0  # of the nested model whose hook found the pack
     is_masked: bool = False  # whether the model has asked for a mask
@@ -47,7 +57,13 @@ class Pack:
     @classmethod
     def of(cls, positions: Tensor, layout: PackLayout, block_edges: Sequence[int] = ()) -> Self:
         values = [len(layout.lengths), *layout.lengths, *layout.shared, *block_edges]
-        return cls(positions, read_table(values), mark_length_dynamic(torch.tensor(values, device="cpu")))
+        peers = layout.peers if isinstance(layout, SplitLayout) else None
+        return cls(positions, read_table(values), mark_length_dynamic(torch.tensor(values, device="cpu")), peers)
+
+    def has_shape(self, rows: int, width: int) -> bool:
+        """Tell whether states of this shape are the pack's, or this rank's part of them."""
+        own_rows, whole = self.positions.shape
+        return rows == own_rows and (width == whole or (self.peers is not None and width == self.peers.width(whole)))
 
     @property
     def is_tree(self) -> bool:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.pack import Pack, from_host, key_paths, nodes_of
+from mm_datamodule.model.peers import on_all_tokens
 
 RESETS = "pack_resets"  # the argument that takes a `Resets` from the language model down to the two functions
 
@@ -69,6 +70,7 @@ class Resets:
 
     def __init__(self, pack: Pack, config: Any) -> None:
         self._pack, self._device = pack, pack.positions.device
+        self.peers, self.tokens = pack.peers, pack.positions.numel()
         self._routes: dict[int | None, _Route] = {}
         self.calls_left = sum(len(_CALLED_BY.get(kind, ())) for kind in config.layer_types)
 
@@ -137,22 +139,30 @@ def _call(function: _Stateful, stock: Any, *args: Any, **kwargs: Any) -> Any:
 def _call_on_pack(function: _Stateful, stock: Any, resets: Resets, args: Any, kwargs: dict[str, Any]) -> Any:
     given = min(len(args), len(function.inputs))
     names, axis = function.inputs[given:], function.axis
+    weights = args[given:]  # a convolution's, and its bias
+    context = None if function is _DELTA_RULE else (weights[0].shape[-1] - 1) * kwargs.get("dilation", 1)
 
-    def run(inputs: Any, **more: Any) -> tuple[Tensor, Any]:
+    def run(weights: Any, inputs: Any, **more: Any) -> tuple[Tensor, Any]:
         moved = [values.movedim(1, axis) for values in inputs]
         named = dict(zip(names, moved[given:], strict=True))
-        result = stock(*moved[:given], *args[given:], **kwargs | named | more)
+        result = stock(*moved[:given], *weights, **kwargs | named | more)
         return result if function is _DELTA_RULE else (result.movedim(axis, 1), None)
+
+    def run_pack(*arguments: Tensor) -> Tensor:
+        inputs, run_once = list(arguments[: len(function.inputs)]), partial(run, arguments[len(function.inputs) :])
+        # transformers swaps a hub kernel in by replacing `forward`, and may do that in the middle of a run.
+        key = stock, getattr(stock, "forward", None), inputs[0].device, inputs[0].dtype
+        if key not in _heeds_marker:
+            _heeds_marker[key] = _keeps_segments_apart(run_once, inputs, function.marker)
+        apart = partial(_in_one_call, function.marker) if _heeds_marker[key] else _one_by_one
+        return _follow(resets.route(context), partial(apart, run_once), inputs)
 
     in_rows = [values.movedim(axis, 1) for values in (*args[:given], *(kwargs[name] for name in names))]
     inputs = [values.reshape(1, -1, *values.shape[2:]) for values in in_rows]
-    # transformers swaps a hub kernel in by replacing `forward`, and may do that in the middle of a run.
-    key = stock, getattr(stock, "forward", None), inputs[0].device, inputs[0].dtype
-    if key not in _heeds_marker:
-        _heeds_marker[key] = _keeps_segments_apart(run, inputs, function.marker)
-    run_apart = partial(_in_one_call, function.marker, run) if _heeds_marker[key] else partial(_one_by_one, run)
-    context = None if function is _DELTA_RULE else (args[1].shape[-1] - 1) * kwargs.get("dilation", 1)
-    output = _follow(resets.route(context), run_apart, inputs)
+    if resets.peers is None:
+        output = run_pack(*inputs, *weights)
+    else:
+        output = on_all_tokens(resets.peers, resets.tokens, run_pack, inputs, weights)
     resets.calls_left -= 1
     output = output.reshape(len(in_rows[0]), -1, *output.shape[2:]).movedim(1, axis)
     return (output, None) if function is _DELTA_RULE else output

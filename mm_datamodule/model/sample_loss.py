@@ -13,8 +13,10 @@ from mm_datamodule.batching.label_logits import LabelLogits, label_positions, ne
 from mm_datamodule.batching.loss_use import NOT_SUPERVISED
 from mm_datamodule.batching.num_items import loss_sum
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.model.context_parallel import peers_of, split_between_peers
 from mm_datamodule.model.loss import has_own_loss
 from mm_datamodule.model.output_layer import run_for_losses
+from mm_datamodule.model.peers import Peers
 from mm_datamodule.types.sample import IGNORED
 
 _FOR_THE_STOCK_LOSS = ("labels", "shift_labels", "logits_to_keep", "num_items_in_batch")
@@ -65,7 +67,8 @@ def sample_log_probs(model: Any, batch: Mapping[str, Any], info: BatchInfo) -> T
     The arguments are those of `batch_loss`. A batch of fillers gives an empty tensor, whose sum still has a gradient.
     """
     _refuse_lists(batch, info)
-    labels = _label_losses(model, batch, info, for_sum=False)
+    with split_between_peers(model, batch, info) as marked:
+        labels = _label_losses(model, marked, info, peers_of(info), for_sum=False)
     info.use.tells_samples_apart = True
     return -labels.by_sample(labels.losses)
 
@@ -83,10 +86,12 @@ def supervised_loss(model: Any, batch: Mapping[str, Any], info: BatchInfo | None
     is_unknown = info is None or ((own_loss or info.starts is None) and not info.has_weights and config is not None)
     if is_unknown and (has_own_loss(model) or "shift_labels" in batch or not _takes_label_positions(config)):
         arguments = {name: value for name, value in batch.items() if name != "num_items_in_batch"}
-        total, count = loss_sum(model(**arguments).loss, batch["labels"])
+        with split_between_peers(model, arguments, info) as marked:
+            total, count = loss_sum(model(**marked).loss, batch["labels"])
         sums, counts = total.detach()[None], count[None]
     else:
-        labels = _label_losses(model, batch, None if is_unknown else info, for_sum=True)
+        with split_between_peers(model, batch, info) as marked:
+            labels = _label_losses(model, marked, None if is_unknown else info, peers_of(info), for_sum=True)
         losses = labels.losses if labels.router_loss is None else labels.losses + labels.is_label * labels.router_loss
         sums, counts = labels.by_sample(losses.detach()), labels.by_sample(labels.is_label.long())
         total = (losses * labels.weights).sum()
@@ -96,11 +101,13 @@ def supervised_loss(model: Any, batch: Mapping[str, Any], info: BatchInfo | None
     return BatchLoss(total / (counts.sum().clamp(min=1) if divisor is None else divisor), sums, counts)
 
 
-def _label_losses(model: Any, batch: Mapping[str, Any], info: BatchInfo | None, *, for_sum: bool) -> _Labels:
+def _label_losses(
+    model: Any, batch: Mapping[str, Any], info: BatchInfo | None, peers: Peers | None, *, for_sum: bool
+) -> _Labels:
     """Run the model with logits only at the labels. With no `info`, all of them count as one sample's.
 
     `for_sum` promises that only the losses' weighted sum is differentiated. If there are no weights, labels may then
-    have been masked since loading.
+    have been masked since loading. `peers` each compute as many of the labels, wherever in the pack those lie.
     """
     if info is not None and info.starts is None:
         raise ConfigError(
@@ -122,22 +129,23 @@ def _label_losses(model: Any, batch: Mapping[str, Any], info: BatchInfo | None, 
     weights = torch.ones_like(targets, dtype=torch.float32)
     if for_sum and info is not None and info.has_weights and info.label_tokens:
         weights = on_device(_weights(info), targets.device)
+    own_places, own_targets, own_weights = (peers.part(one, 0) if peers else one for one in (places, targets, weights))
 
     def at_labels(values: Tensor) -> Tensor:
         rows = values.flatten(0, -2)
-        return rows[places] if len(rows) == all_targets.numel() else rows  # or the model has picked them already
+        return rows[own_places] if len(rows) == all_targets.numel() else rows  # or the model has picked them already
 
     config = _config_of(model)
     arguments = {name: value for name, value in batch.items() if name not in _FOR_THE_STOCK_LOSS}
     if _takes_label_positions(config):
-        arguments["logits_to_keep"] = keep
-    losses, output = run_for_losses(model, arguments, at_labels, targets, weights if for_sum else None)
+        arguments["logits_to_keep"] = own_places if peers else keep
+    losses, output = run_for_losses(model, arguments, at_labels, own_targets, own_weights if for_sum else None)
     later_starts = torch.tensor(((info and info.starts) or ())[1:], dtype=torch.long, device="cpu")
     router_loss = getattr(output, "aux_loss", None)
     if router_loss is not None and config is not None:
         router_loss = router_loss * getattr(config.get_text_config(), "router_aux_loss_coef", 0.0)
     return _Labels(
-        losses=losses,
+        losses=peers.whole(losses, 0, len(targets)) if peers else losses,
         is_label=targets != IGNORED,
         weights=weights,
         owners=torch.bucketize(places, on_device(later_starts, places.device), right=True),

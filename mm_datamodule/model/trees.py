@@ -18,13 +18,9 @@ def check_shareable(encoder: Encoder) -> None:
     encoder.check_packable()
     check_rules_take_trees(encoder.rules)
     config: Any = encoder.config
-    if config is None:
+    if config is None or is_known_decoder(config):
         return
     decoder = config.get_text_config()
-    # A family's own language model is vouched for with it, but LLaVA and its kin take any.
-    is_familys_own = decoder is not config and type(decoder).__module__ == type(config).__module__
-    if is_familys_own or decoder.model_type in miniature.KEEP_SAMPLES_APART or is_known_hybrid(decoder):
-        return
     from mm_datamodule.model.attention import use_packed_attention  # imports modelling code, which takes seconds
 
     ids = torch.arange(5, 17)
@@ -39,6 +35,13 @@ def check_shareable(encoder: Encoder) -> None:
         raise _refusal(f"a small {decoder.model_type} model failed to run a tree ({error!r})") from error
     if not miniature.agree(shared, alone):
         raise _refusal(f"a small {decoder.model_type} model gives other logits in a tree than alone")
+
+
+def is_known_decoder(config: Any) -> bool:
+    """Tell whether the tests run this language model. They run a family's own, but LLaVA and its kin take any."""
+    decoder = config.get_text_config()
+    is_familys_own = decoder is not config and type(decoder).__module__ == type(config).__module__
+    return is_familys_own or decoder.model_type in miniature.KEEP_SAMPLES_APART or is_known_hybrid(decoder)
 
 
 def _refusal(reason: str) -> ConfigError:

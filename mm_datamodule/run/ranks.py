@@ -11,20 +11,22 @@ import torch.distributed as dist
 
 from mm_datamodule.errors import ConfigError, DataError, UserError
 from mm_datamodule.index.workers import own_cores
+from mm_datamodule.model.peers import Peers
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ranks:
-    rank: int = 0  # tensor-parallel peers share one
+    rank: int = 0  # tensor-parallel and context-parallel peers share one
     count: int = 1
+    peers: int = 1  # the processes that split each of this rank's micro-batches
     on_this_node: int = 1  # processes, whatever their parallelism
     sharing_cores: int = 1  # those of them that may run on this process's cores
     syncs_gradients: bool = False  # if so, every training micro-batch must use the same parameters
     shards_weights: bool = False  # if so, the same holds in evaluation
     device: torch.device | None = None  # where batches are delivered
-    is_given: bool = False  # by `data_parallel`
+    is_given: bool = False  # by `data_parallel` or `context_parallel`
 
     @classmethod
     def of_process_group(cls) -> Self:
@@ -48,6 +50,29 @@ class Ranks:
         rank, size = data_parallel
         several = size > 1 or self.syncs_gradients
         return replace(ranks, rank=rank, count=size, syncs_gradients=several, shards_weights=several, is_given=True)
+
+    def with_peers(self, context_parallel: int) -> Self:
+        """Make one rank of each run of so many processes. All must call this together."""
+        if context_parallel == 1:
+            return self
+        processes = dist.get_world_size() if is_distributed() else 1
+        if self.is_given or self.count != processes:
+            raise ConfigError(
+                "context_parallel cannot be combined with data_parallel or with tensor parallelism. Leave "
+                "data_parallel out, and give ModelParallelStrategy tensor_parallel_size=1."
+            )
+        if processes % context_parallel:
+            raise ConfigError(
+                f"context_parallel={context_parallel} does not divide this run's number of processes, which is "
+                f"{processes}. Change it, or the number of devices."
+            )
+        Peers.of(context_parallel)  # makes their process group, now that all are here
+        rank, count = self.rank // context_parallel, self.count // context_parallel
+        return replace(self, rank=rank, count=count, peers=context_parallel, is_given=True)
+
+    def without_peers(self) -> Self:
+        """Undo `with_peers`."""
+        return self if self.peers == 1 else replace(self, rank=dist.get_rank(), count=dist.get_world_size(), peers=1)
 
 
 def parse_data_parallel(written: Any) -> tuple[int, int] | None:

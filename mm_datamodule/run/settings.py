@@ -31,6 +31,7 @@ _LEAST_VALUES = {
     "samples_per_epoch": 1,
     "balance_window": 1,
     "pad_to_multiple_of": 1,
+    "context_parallel": 1,
     "num_workers": 0,
     "seed": 0,
 }
@@ -89,6 +90,7 @@ class Settings:
     share_prefixes: bool
     objective: Objective
     loss_mean: LossMean
+    context_parallel: int
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Settings).items():
@@ -109,6 +111,8 @@ class Settings:
             raise ConfigError(f'Your own collator needs batching="pad" or "bucket", not {self.batching!r}.')
         if self.share_prefixes and self.batching != "pack":
             raise ConfigError(f'share_prefixes needs batching="pack", not {self.batching!r}. Change one of the two.')
+        if self.context_parallel > 1 and self.batching not in ("pack", "stream"):
+            raise ConfigError(f'context_parallel splits packs, so it needs batching="pack", not {self.batching!r}.')
         if self.batching == "stream" and self.weight_by != "samples":
             raise ConfigError(f'weight_by={self.weight_by!r} needs the index, which batching="stream" does without.')
         if self.batching == "stream" and self.balance_window != 1:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.build import build_index
 from mm_datamodule.index.cache import report_path
 from mm_datamodule.index.filtered import IndexedDataset
@@ -48,7 +49,8 @@ class OpenSplit(ABC):
     ) -> None:
         """`earlier` is the training's progress so far. `written` and `indexed` spare opening the datasets again."""
         self.configured, self.name, self.launch = configured, name, launch
-        self.settings, self.ranks = configured.settings, launch.ranks
+        self.settings = configured.settings
+        self.ranks = launch.ranks.without_peers() if name == "predict" else launch.ranks  # `generate` is not split
         self._written, self._indexed = written or configured.selection(name), indexed
         self._earlier, self.datasets = earlier or Progress(), self._written.datasets
         self.holds_rows_out = self.settings.val_fraction > 0 and name in ("train", "val")
@@ -98,9 +100,21 @@ class OpenSplit(ABC):
         """Yield calls that raise if the split cannot be used. Training stops at the first, and `inspect` lists all."""
 
     def check(self) -> Self:
+        self.check_context_parallel()
         for check in self.checks(self.report):
             check()
         return self
+
+    def check_context_parallel(self) -> None:
+        if self.settings.context_parallel == 1 or self.name == "predict":
+            return
+        from mm_datamodule.model.context_parallel import check_splittable  # imports modelling code, which takes seconds
+
+        if self.configured.batching != self.settings.batching:  # its groups of answers would be padded
+            raise ConfigError(
+                "context_parallel needs packs, and this model cannot take its groups of answers as trees."
+            )
+        check_splittable(self.configured.encoder, self.settings.max_length)
 
     @property
     @abstractmethod

@@ -14,11 +14,12 @@ from mm_datamodule.run.ranks import Ranks
 from mm_datamodule.run.settings import Settings
 
 
-def launch_of(trainer: Trainer | None, data_parallel: tuple[int, int] | None) -> Launch:
+def launch_of(trainer: Trainer | None, data_parallel: tuple[int, int] | None, context_parallel: int) -> Launch:
     if trainer is None:
-        return Launch(ranks=Ranks.of_process_group().placed(data_parallel))
+        return Launch(ranks=Ranks.of_process_group().placed(data_parallel).with_peers(context_parallel))
+    ranks = _ranks_of(trainer).placed(data_parallel)
     return Launch(
-        ranks=_ranks_of(trainer).placed(data_parallel),
+        ranks=ranks if trainer.state.fn == "predict" else ranks.with_peers(context_parallel),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         limit_train_batches=1.0 if trainer.fast_dev_run else trainer.limit_train_batches,  # type: ignore[attr-defined]
         trainers_epoch=lambda: trainer.current_epoch,
@@ -63,7 +64,7 @@ def settle_accumulation(trainer: Trainer, settings: Settings, data_parallel: tup
             "GradientAccumulationScheduler would change a step's size after it is planned. "
             "Use global_batch_size or accumulate_grad_batches."
         )
-    ranks = data_parallel[1] if data_parallel else _ranks_of(trainer).count
+    ranks = data_parallel[1] if data_parallel else _ranks_of(trainer).with_peers(settings.context_parallel).count
     accumulation = settings.accumulation(ranks, trainer.accumulate_grad_batches)
     automatic = trainer.lightning_module.automatic_optimization
     if settings.group_micro_batches:

@@ -12,11 +12,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from mm_datamodule import FineTuner, MultimodalDataModule, use_packed_attention
+from mm_datamodule import FineTuner, MultimodalDataModule, batch_loss, use_packed_attention
 from mm_datamodule.model.sharding import layers_of
 from tests import tiny
+from tests.encoding.oracle import encoder_of
 from tests.lightning_parts import quiet_trainer, weights
-from tests.model.trees import alone, batch_of, relative_error
+from tests.model.test_context_parallel import batch_and_info
+from tests.model.trees import alone, batch_of, moved, relative_error, samples_of
 from tests.processes import free_port, on_ranks
 from tests.rows import chat_rows, write_rows
 
@@ -49,7 +51,7 @@ def _fit_and_resume(folder, rows, saved, kind, ranks):
     return float((resumed - whole).norm() / (whole - weights(tiny.build(FAMILY)[0])).norm())
 
 
-def _tree_gradients(wrapper, kind, ranks):
+def _tree_gradients(wrapper, kind, ranks, split):
     """Every rank has the same tree, which starts on the host, so the mean gradient is that of its samples alone."""
     model = tiny.build(FAMILY)[0].to(kind).train()
     use_packed_attention(model)
@@ -60,19 +62,24 @@ def _tree_gradients(wrapper, kind, ranks):
     else:
         wrapped = DistributedDataParallel(model, device_ids=[torch.cuda.current_device()] if kind == "cuda" else None)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        wrapped(**batch_of(FAMILY)[0]).loss.backward()
+        if split:  # context parallelism over all ranks
+            batch, info = batch_and_info(samples_of(FAMILY), ranks, encoder_of(FAMILY).rules)
+            batch_loss(wrapped, moved(batch, kind), info).backward()
+        else:
+            wrapped(**batch_of(FAMILY)[0]).loss.backward()
     whole = [p.grad.full_tensor() if wrapper == "fsdp2" else p.grad for p in model.parameters()]
     return relative_error(torch.cat([part.flatten() for part in whole]), alone(FAMILY)[2])
 
 
 def _all_checks(folder, rows, saved, kind, ranks):
     found = {"resume": _fit_and_resume(folder, rows, saved, kind, ranks), "backend": distributed.get_backend()}
-    return found | {wrapper: _tree_gradients(wrapper, kind, ranks) for wrapper in ("fsdp2", "ddp")}
+    cases = [(wrapper, split) for wrapper in ("fsdp2", "ddp") for split in (False, True)]
+    return found | {"trees": {case: _tree_gradients(case[0], kind, ranks, case[1]) for case in cases}}
 
 
 @pytest.mark.slow
 @pytest.mark.rehearsed
-def test_fsdp2_resumes_exactly_and_trees_pass_through_the_wrappers(device, tiny_model, tmp_path):
+def test_fsdp2_resumes_exactly_and_trees_pass_through_the_wrappers_whole_and_split(device, tiny_model, tmp_path):
     ranks = torch.cuda.device_count() or 2
     rows = write_rows(tmp_path / "rows.jsonl", chat_rows(tmp_path, 40 * ranks, image_every=3))
     arguments = tiny_model(FAMILY), rows, str(tmp_path / "saved"), device.type, ranks
@@ -89,4 +96,4 @@ def test_fsdp2_resumes_exactly_and_trees_pass_through_the_wrappers(device, tiny_
         assert ("nccl" if device.type == "cuda" else "gloo") in found["backend"], found
         # The kernel's backward pass sums in no fixed order. A step on other rows would be off by far more.
         assert found["resume"] < (0.05 if device.type == "cuda" else 1e-5), found
-        assert max(found["fsdp2"], found["ddp"]) < 1e-3, found
+        assert all(error < 1e-3 for error in found["trees"].values()), found
