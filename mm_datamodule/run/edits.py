@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -16,25 +17,30 @@ from mm_datamodule.types.counts import Counts, Mask
 
 def follow_edits(progress: Progress, datasets: Sequence[IndexedDataset]) -> Progress:
     """Return the progress with an entry for each of these datasets first, and then those for rows that have left."""
-    unused, found = list(progress.datasets), dict[int, DatasetProgress]()
+    found = _unchanged(progress.datasets, datasets)
+    sources = [_Source(saved) for saved in progress.datasets if saved not in found.values()]
+    targets = {number: _Target(dataset) for number, dataset in enumerate(datasets) if number not in found}
+    # A dataset takes its own rows first. Others may have moved to it from any dataset.
+    pairs = product(targets.values(), sources)
+    for target, source in sorted(pairs, key=lambda pair: pair[0].dataset.name != pair[1].progress.name):
+        target.take_from(source)
+    found |= {number: target.progress() for number, target in targets.items()}
+    present = [replace(found[number], name=dataset.name) for number, dataset in enumerate(datasets)]
+    gone = filter(None, (source.rest() for source in sources))
+    return replace(progress, datasets=(*present, *gone))
+
+
+def _unchanged(saved: Sequence[DatasetProgress], datasets: Sequence[IndexedDataset]) -> dict[int, DatasetProgress]:
+    """Return, by their numbers, the progress of the datasets that have the same rows and samples under any name."""
+    found: dict[int, DatasetProgress] = {}
     for by_name in (True, False):  # two datasets may have equal rows
         for number, dataset in enumerate(datasets):
             digests = dataset.index.digests.ids, dataset.index.digests.tokens
-            same = (one for one in unused if one.rows.digests == digests and (one.name == dataset.name or not by_name))
-            if number not in found and (unchanged := next(same, None)):
-                found[number] = replace(unchanged, name=dataset.name)
-                unused = [one for one in unused if one is not unchanged]
-
-    sources = list(map(_Source, unused))
-    targets = {number: _Target(dataset) for number, dataset in enumerate(datasets) if number not in found}
-    for by_name in (True, False):  # a dataset's own rows come first. Others may have moved here from any dataset
-        for target in targets.values():
-            for source in sources:
-                if (source.progress.name == target.dataset.name) == by_name:
-                    target.take_from(source)
-    found |= {number: target.progress() for number, target in targets.items()}
-    gone = (rest for source in sources if (rest := source.rest()))
-    return replace(progress, datasets=(*(found[number] for number in range(len(datasets))), *gone))
+            alike = [one for one in saved if one.rows.digests == digests and (one.name == dataset.name or not by_name)]
+            free = [one for one in alike if one not in found.values()]
+            if free:
+                found.setdefault(number, free[0])
+    return found
 
 
 class _Source:
@@ -65,8 +71,10 @@ class _Source:
             return saved
         if not saved.rows.lists_ids:
             return None
-        is_known = (saved.trained_rows() | saved.held_out).array() | (not saved.has_counted_all)
-        rows = np.sort(self.wanted[(is_known & (saved.rows.ids() != NO_ID))[self.wanted]])
+        is_kept = saved.rows.ids() != NO_ID
+        if saved.has_counted_all:  # then any other row is as good as new
+            is_kept &= (saved.trained_rows() | saved.held_out).array()
+        rows = np.sort(self.wanted[is_kept[self.wanted]])
         if not len(rows):
             return None
         samples = ranges(self.firsts[rows], np.diff(self.firsts)[rows])
@@ -81,7 +89,8 @@ class _Target:
     """A dataset as it is now, which gathers the progress of its rows."""
 
     def __init__(self, dataset: IndexedDataset) -> None:
-        self.dataset, self._found = dataset, list[tuple[_Source, Ints, Ints]]()
+        self.dataset = dataset
+        self._found: list[tuple[_Source, Ints, Ints]] = []  # each source, with the rows' numbers there and here
         self._is_new = np.ones(dataset.size, np.bool_)
 
     def take_from(self, source: _Source) -> None:
@@ -113,10 +122,11 @@ class _Target:
         firsts = running_totals(parts_of(self.dataset).array())
         rows, times, epoch = np.zeros(self.dataset.size, np.bool_), np.zeros(firsts[-1], np.int32), 0
         for source, theirs, mine in self._found:
-            if (saved := source.progress.components.get(rank)) is None:
+            saved = source.progress.components.get(rank)
+            if saved is None:
                 continue
             rows[mine], epoch = saved.rows[theirs], max(epoch, saved.epoch)
-            had, has = np.diff(source.firsts)[theirs], np.diff(firsts)[mine]
+            had, has = np.diff(source.firsts)[theirs], np.diff(firsts)[mine]  # each row's samples, then and now
             theirs, mine, had, has = (values[had > 0] for values in (theirs, mine, had, has))
             counts = Ragged(saved.times.array()[ranges(source.firsts[theirs], had)], running_totals(had))
             # A row that is now cut into other samples counts as its least trained one did, so that no label is lost.

@@ -13,10 +13,10 @@ from mm_datamodule.index.selection import SelectedShare
 from mm_datamodule.index.split_index import MixtureComponent, SplitIndex
 from mm_datamodule.planning import PLANNER_VERSION, Planner, PlanSettings, Steps
 from mm_datamodule.planning.groups import Samples
-from mm_datamodule.planning.mixture import Component, Share, epoch_rates, takes_whole_passes
+from mm_datamodule.planning.mixture import Component, GroupedComponents, Share, epoch_rates, takes_whole_passes
 from mm_datamodule.run.progress import ComponentProgress, Progress
 from mm_datamodule.storage.digests import digest
-from mm_datamodule.types.counts import Counts, Mask
+from mm_datamodule.types.counts import Counts
 
 StepLimit = Callable[[int], int | None]  # what `limit_train_batches` leaves of so many steps, or None for all
 
@@ -49,14 +49,12 @@ class Plan:
         together = self._drawn_together() if share_prefixes and settings.batching == "pack" else None
         indexed = [IndexedComponent(index.indexed[one.dataset], one.filtered) for one in self.components]
         self._grouping = Grouping(indexed, settings, cache_dir, together)
-        levels, whole_passes = zip(
-            *map(self._passes, (part.components for part in self._grouping.groups.parts)), strict=True
-        )
-        groups = self._grouping.behind(self._times(self.progress), levels)
+        passes = [self._passes(part.components) for part in self._grouping.groups.parts]
+        whole_passes = [count for _, count in passes]
+        groups = self._grouping.behind(self._times(self.progress), [levels for levels, _ in passes])
         if self.takes_whole_passes and self.progress.step:
-            behind = (own.sample_count for part in groups.parts for pools in part.behind for own in pools.values())
-            whole = (part.sample_count * count for part, count in zip(groups.parts, whole_passes, strict=True))
-            self.progress = replace(self.progress, epoch_left=Fraction(sum(behind) + sum(whole), self.rates.epoch_size))
+            left = sum(map(_samples_left, groups.parts, whole_passes))
+            self.progress = replace(self.progress, epoch_left=Fraction(left, self.rates.epoch_size))
         self._planner = Planner(
             groups,
             self._shares,
@@ -100,19 +98,19 @@ class Plan:
 
     def advance(self, progress: Progress, epoch: int, step: int) -> Progress:
         """Return the progress just before a step, given this plan's progress at some earlier one."""
+        if self.takes_whole_passes and epoch > progress.epoch:  # each epoch begins level, so earlier ones can go
+            progress = self._at_start_of(epoch, progress)
         times, left, start = [one.copy() for one in self._times(progress)], progress.epoch_left, progress.step
-        took_off = self.takes_whole_passes and epoch > progress.epoch
-        if took_off:  # each epoch begins level, so the epochs between do not matter
-            times = [own.cleared(one.filtered.usable) for own, one in zip(times, self.components, strict=True)]
-        for current in range(epoch if took_off else progress.epoch, epoch + 1):
+        for current in range(progress.epoch, epoch + 1):
             if current > progress.epoch:
                 left, start = Fraction(1), 0
-            for steps in self.steps(current, start, step if current == epoch else self.trained_in(current)):
+            stop = step if current == epoch else self.trained_in(current)
+            for steps in self.steps(current, start, stop):
                 _mark_trained(times, steps.samples)
                 left -= Fraction(int(np.count_nonzero(~steps.samples["attached"])), self.rates.epoch_size)
         total = self.total_before(epoch) + step
         progress = replace(progress, epoch=epoch, step=step, total_steps=total, epoch_left=max(left, Fraction(0)))
-        return self._with_times(progress, times, [took_off] * len(times), level=not self.takes_whole_passes)
+        return self._with_times(progress, times)
 
     @cached_property
     def key(self) -> str:
@@ -141,36 +139,46 @@ class Plan:
 
     def _begun(self, progress: Progress, index: SplitIndex) -> Progress:
         """Give each component an entry, and take off the passes that no longer count."""
-        times, took_off = [], []
+        times = []
         for one in self.components:
-            dataset, usable = progress.datasets[one.dataset], one.filtered.usable
+            dataset = progress.datasets[one.dataset]
             before = dataset.components.get(one.rank)
-            own = Counts(dataset.rows.samples) if before is None else before.times
-            if self.takes_whole_passes and not progress.step:
-                lowered = own.cleared(usable)
-            elif before is not None and before.epoch < progress.epoch:
-                lowered = own.lowered(own.least(usable), usable)
+            if before is None:
+                times.append(Counts(dataset.rows.samples))
+            elif self.takes_whole_passes or dataset.has_counted_all or dataset.is_edited:
+                times.append(before.times)
             else:
-                lowered = own
-            took_off.append(repr(lowered) != repr(own))
-            if before is not None and not (self.takes_whole_passes or dataset.has_counted_all or dataset.is_edited):
-                lowered = _with_subset_grown(lowered, before.rows, one, index)
-            times.append(lowered)
+                times.append(_with_subset_grown(before, one, index))
         progress = replace(progress, datasets=tuple(replace(one, is_edited=False) for one in progress.datasets))
-        return self._with_times(progress, times, took_off, level=not self.takes_whole_passes)
+        return self._with_times(progress, times)
 
-    def _with_times(self, progress: Progress, times: list[Counts], took_off: list[bool], *, level: bool) -> Progress:
-        """With `level`, take off the passes that all of a component's samples have had."""
-        changed = []
-        for one, own, has_lost_passes in zip(self.components, times, took_off, strict=True):
-            if passes := own.least(one.filtered.usable) if level else 0:
-                own = own.lowered(passes, one.filtered.usable)
-            entry = ComponentProgress(rows=one.filtered.rows, times=own, epoch=progress.epoch)
-            changed.append((one.dataset, one.rank, entry, has_lost_passes or passes > 0))
-        return progress.with_components(changed)
+    def _at_start_of(self, epoch: int, progress: Progress) -> Progress:
+        """For a mixture that takes whole passes. Any of its rows may have been trained in the epochs before."""
+        datasets = list(progress.datasets)
+        for one in self.components:
+            datasets[one.dataset] = replace(datasets[one.dataset], has_counted_all=False)
+        progress = replace(progress, epoch=epoch, step=0, epoch_left=Fraction(1), datasets=tuple(datasets))
+        return self._with_times(progress, self._times(progress))
+
+    def _with_times(self, progress: Progress, times: Sequence[Counts]) -> Progress:
+        """Return the progress with these counts for the components, less the passes that no longer count."""
+        datasets = list(progress.datasets)
+        for one, own in zip(self.components, times, strict=True):
+            dataset, usable = datasets[one.dataset], one.filtered.usable
+            before = dataset.components.get(one.rank)
+            if self.takes_whole_passes and not progress.step:
+                kept = own.cleared(usable)
+            elif self.takes_whole_passes and (before is None or before.epoch == progress.epoch):
+                kept = own  # this epoch's passes tell how many are left of it
+            else:
+                kept = own.lowered(own.least(usable), usable)
+            entry = ComponentProgress(rows=one.filtered.rows, times=kept, epoch=progress.epoch)
+            has_lost_passes = kept.most(usable) < own.most(usable)
+            datasets[one.dataset] = dataset.with_component(one.rank, entry, has_lost_passes=has_lost_passes)
+        return replace(progress, datasets=tuple(datasets))
 
     def _times(self, progress: Progress) -> list[Counts]:
-        return [progress.datasets[one.dataset].components[one.rank].times for one in self.components]
+        return [_times_of(one, progress) for one in self.components]
 
     def _drawn_together(self) -> list[tuple[tuple[int, ...], Fraction]]:
         """Return the components that an epoch takes equally often, and how often. Their samples may share a group."""
@@ -185,23 +193,30 @@ class Plan:
 
     def _passes(self, numbers: tuple[int, ...]) -> tuple[range, int]:
         """Return the counts at which some components' samples are behind, and the whole passes left of the epoch."""
-        own = [(self._times_of(number), self.components[number].filtered.usable) for number in numbers]
-        least, most = min(times.least(among) for times, among in own), max(times.most(among) for times, among in own)
+        components = [self.components[number] for number in numbers]
+        least = min(_times_of(one, self.progress).least(one.filtered.usable) for one in components)
+        most = max(_times_of(one, self.progress).most(one.filtered.usable) for one in components)
         if not self.takes_whole_passes:
             return range(least, most), 0
-        repeats = self.components[numbers[0]].repeats
+        repeats = components[0].repeats
         return range(least, min(most, repeats)), max(repeats - most, 0)
 
-    def _times_of(self, number: int) -> Counts:
-        one = self.components[number]
-        return self.progress.datasets[one.dataset].components[one.rank].times
+
+def _times_of(component: MixtureComponent, progress: Progress) -> Counts:
+    return progress.datasets[component.dataset].components[component.rank].times
 
 
-def _with_subset_grown(times: Counts, rows_before: Mask, component: MixtureComponent, index: SplitIndex) -> Counts:
+def _samples_left(part: GroupedComponents, whole_passes: int) -> int:
+    behind = sum(groups.sample_count for pools in part.behind for groups in pools.values())
+    return behind + whole_passes * part.sample_count
+
+
+def _with_subset_grown(before: ComponentProgress, component: MixtureComponent, index: SplitIndex) -> Counts:
     """Give a subset's rows back one of the passes that were taken off, so that rows which join it come first."""
-    if not component.filtered.rows & ~rows_before:
-        return times
-    return Counts.of(times.array().astype(np.int32) + rows_before[index.indexed[component.dataset].index.samples[:, 0]])
+    if not component.filtered.rows & ~before.rows:
+        return before.times
+    row_of_sample = index.indexed[component.dataset].index.samples[:, 0]
+    return Counts.of(before.times.array().astype(np.int32) + before.rows[row_of_sample])
 
 
 def _mark_trained(times: Sequence[Counts], samples: Samples) -> None:

@@ -46,7 +46,8 @@ class Plans:
         """Yield an epoch's steps from `start` to `stop` or its end, some at a time."""
         stop = self.steps_in(epoch) if stop is None else stop
         plans = [plan for plan in self.all[self._number_at(epoch, start) :] if plan.progress.epoch <= epoch]
-        for plan, end in zip(plans, [*(min(later.progress.step, stop) for later in plans[1:]), stop], strict=True):
+        ends = [min(later.progress.step, stop) for later in plans[1:]]
+        for plan, end in zip(plans, [*ends, stop], strict=True):
             yield from plan.steps(epoch, start, end)
             start = max(start, end)
 
@@ -55,7 +56,8 @@ class Plans:
         parts = []
         for steps in self.steps(epoch, start, stop):
             parts.append(steps)
-            if (samples := samples - len(steps.samples)) <= 0:
+            samples -= len(steps.samples)
+            if samples <= 0:
                 break
         return Steps.join(parts)
 
@@ -65,7 +67,8 @@ class Plans:
 
     def locate(self, total_steps: int) -> tuple[int, int]:
         """Turn the run's step, as a logger counts it, into an epoch and a step within that."""
-        if total_steps < (first := self.first.progress.total_steps):
+        first = self.first.progress.total_steps
+        if total_steps < first:
             raise DataError(
                 f"The run's data was changed or restarted at step {first}, so this checkpoint tells only of steps from "
                 f"{first} on. For step {total_steps}, give an earlier checkpoint and the config of that time."
@@ -110,6 +113,5 @@ def _progress_at(plan: Plan, total_steps: int, cache: DerivedCache) -> Progress:
     def draft() -> Draft:
         return Draft(notes=plan.advance(plan.progress, *plan.locate(total_steps)).plain_counts())
 
-    return plan.progress.with_counts(
-        cache.get("progress", (plan.key, plan.progress.plain_counts(), total_steps), draft).notes
-    )
+    inputs = plan.key, plan.progress.plain_counts(), total_steps
+    return plan.progress.with_counts(cache.get("progress", inputs, draft).notes)

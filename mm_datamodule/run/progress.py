@@ -4,9 +4,11 @@ Only differences between a dataset's samples matter, so passes that all of them 
 then 0 or 1, and a new row is level with those that the current pass has yet to reach.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import reduce
+from operator import or_
 from typing import Any, Self
 
 import numpy as np
@@ -24,14 +26,14 @@ class ComponentProgress:
     epoch: int  # the last one whose mixture had this component
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class DatasetProgress:
     name: str
     rows: RowList
     held_out: Mask  # by `val_fraction`
     is_new: Mask | None = None  # the rows whose side is not settled yet, if there are any
     is_edited: bool = False  # since the plan that counted its samples
-    components: Mapping[int, ComponentProgress] = field(default_factory=dict)  # by rank
+    components: Mapping[int, ComponentProgress] = field(default_factory=dict)  # by rank: 0 is the one with most rows
     has_counted_all: bool = True  # False once passes have been taken off, so that any row may have been trained
 
     @classmethod
@@ -39,12 +41,21 @@ class DatasetProgress:
         nothing = Mask.empty(dataset.size)
         return cls(name=dataset.name, rows=RowList.of(dataset), held_out=nothing, is_new=~nothing)
 
+    def trained_samples(self) -> Mask:
+        """Return the samples that have a count in any component."""
+        return reduce(or_, (one.times.nonzero() for one in self.components.values()), Mask.empty(self.rows.samples))
+
     def trained_rows(self) -> Mask:
         """Return the rows of which some sample has a count."""
         flags = np.zeros(self.rows.size, np.bool_)
-        if trained := [one.times.nonzero().array() for one in self.components.values() if one.times.planes]:
-            flags[np.repeat(np.arange(self.rows.size, dtype=np.int32), self.rows.parts())[np.any(trained, 0)]] = True
+        if trained := self.trained_samples():
+            row_of_sample = np.repeat(np.arange(self.rows.size, dtype=np.int32), self.rows.parts())
+            flags[row_of_sample[trained.array()]] = True
         return Mask.of(flags)
+
+    def with_component(self, rank: int, component: ComponentProgress, *, has_lost_passes: bool) -> Self:
+        components = dict(sorted({**self.components, rank: component}.items()))
+        return replace(self, components=components, has_counted_all=self.has_counted_all and not has_lost_passes)
 
     def sides(self, *, same_fraction: bool) -> Sides:
         """Under another `val_fraction` the rows are divided anew, but none that may have been trained is held out."""
@@ -85,7 +96,7 @@ class Progress:
 
     @property
     def is_empty(self) -> bool:
-        return not self.step and not any(one.times.planes for own in self.datasets for one in own.components.values())
+        return not self.step and not any(dataset.trained_samples() for dataset in self.datasets)
 
     @property
     def chosen_rows(self) -> dict[tuple[int, int], Mask]:
@@ -93,25 +104,13 @@ class Progress:
         numbered = enumerate(self.datasets)
         return {(number, rank): one.rows for number, dataset in numbered for rank, one in dataset.components.items()}
 
-    def with_components(self, changed: Sequence[tuple[int, int, ComponentProgress, bool]]) -> Self:
-        """Each entry has a dataset's number, a rank, the component's progress, and whether a pass was taken off it."""
-        datasets = list(self.datasets)
-        for number, rank, component, took_off in changed:
-            components = dict(sorted({**datasets[number].components, rank: component}.items()))
-            has_counted_all = datasets[number].has_counted_all and not took_off
-            datasets[number] = replace(datasets[number], components=components, has_counted_all=has_counted_all)
-        return replace(self, datasets=tuple(datasets))
-
     def restarted(self, epoch: int, total_steps: int) -> Self:
-        """Forget the counts. Rows keep their sides, and subsets their rows."""
-        cleared = self.with_components(
-            [
-                (number, rank, replace(one, times=Counts(one.times.size)), True)
-                for number, dataset in enumerate(self.datasets)
-                for rank, one in dataset.components.items()
-            ]
+        """Forget the counts. Rows keep their sides."""
+        datasets = tuple(
+            replace(one, components={}, has_counted_all=one.has_counted_all and not one.trained_samples())
+            for one in self.datasets
         )
-        return replace(cleared, epoch=epoch, step=0, total_steps=total_steps, epoch_left=Fraction(1))
+        return type(self)(epoch=epoch, total_steps=total_steps, val_fraction=self.val_fraction, datasets=datasets)
 
     def plain_rows(self) -> dict[str, Any]:
         """Return, as plain values, what stays the same under one plan."""

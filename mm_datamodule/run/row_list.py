@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -102,35 +103,41 @@ class RowList:
             return wanted[free[wanted]], wanted[free[wanted]]
         if self.lists_ids:
             return _equal_ids(self.ids(), wanted, dataset.index.ids & (1 << 8 * _ID_BYTES) - 1, np.flatnonzero(free))
-        there = self._find_files(dataset)[wanted]
+        there = self._find_files(wanted, dataset)[wanted]
         is_found = (there >= 0) & free[there]
         return wanted[is_found], there[is_found]
 
-    def _find_files(self, dataset: IndexedDataset) -> Ints:
-        """Return each row's number in the dataset, or -1 if its file is gone."""
+    def _find_files(self, wanted: Ints, dataset: IndexedDataset) -> Ints:
+        """Return each row's number in the dataset, or -1 if its file is not there or has no `wanted` row."""
         ids, starts = dataset.index.ids, np.array([start for start, _ in _files_of(dataset)], np.int64)
-        found, is_new, missing, first = np.full(self.size, -1, np.int32), np.ones(len(ids), np.bool_), [], 0
-        for file in self.details()["files"]:
-            count, (offset, probe) = file["rows"], file["probes"][0]
-            fitting = starts[starts + count <= len(ids)]
-            for start in fitting[ids[fitting + offset] == probe].tolist():
-                if is_new[start] and self._digest(ids[start : start + count], first) == file["ids"]:
-                    found[first : first + count], is_new[start : start + count] = np.arange(start, start + count), False
-                    break
+        found, is_new = np.full(self.size, -1, np.int32), np.ones(len(ids), np.bool_)
+        is_wanted = np.zeros(self.size, np.bool_)
+        is_wanted[wanted] = True
+        files, missing = self.details()["files"], []
+        for file, (first, stop) in zip(files, pairwise([0, *accumulate(one["rows"] for one in files)]), strict=True):
+            if not is_wanted[first:stop].any():
+                continue
+            start = self._start_of(file, first, ids, starts[is_new[starts]])
+            if start is None:
+                missing.append(file)
             else:
-                missing.append(np.array([probe for _, probe in file["probes"] if probe != NO_ID], np.int64))
-            first += count
-        if missing:
-            others = ids[is_new]
-            survivors = others[np.isin(others, np.concatenate(missing))]
-            if any(np.isin(probes, survivors).sum() >= max(min(2, len(probes)), 1) for probes in missing):
-                raise DataError(
-                    f"Some files of dataset {dataset.name!r} have been edited. Past {MOST_LISTED_ROWS:,} rows, a "
-                    "checkpoint can follow only files that are added, removed or appended to. Undo the edit, and leave "
-                    'rows out with `exclude`. Or set on_changed_data="restart".'
-                )
+                found[first:stop] = np.arange(start, start + file["rows"])
+                is_new[start : start + file["rows"]] = False
+        if missing and _has_remains_of(missing, ids[is_new]):
+            raise DataError(
+                f"Dataset {dataset.name!r} has rows of files that have been edited. Past {MOST_LISTED_ROWS:,} rows, a "
+                "checkpoint can follow only files that are added, removed or appended to. Undo the edit, and leave "
+                'rows out with `exclude`. Or set on_changed_data="restart".'
+            )
         found[self._unreadable().array()] = -1
         return found
+
+    def _start_of(self, file: dict[str, Any], first: int, ids: Ids, starts: Ints) -> int | None:
+        """Return the one of `starts` at which `ids` have a saved file's rows. Its first row was number `first`."""
+        count, (offset, probe) = file["rows"], file["probes"][0]
+        fitting = starts[starts + count <= len(ids)]
+        likely: list[int] = fitting[ids[fitting + offset] == probe].tolist()
+        return next((start for start in likely if self._digest(ids[start : start + count], first) == file["ids"]), None)
 
     def _unreadable(self) -> Mask:
         return mask_from_text(self.details()["unreadable"], self.size)
@@ -156,9 +163,8 @@ def parts_of(dataset: IndexedDataset) -> Counts:
     rows, planes = dataset.index.samples[:, 0], list[Mask]()
     for start in range(0, dataset.size, _BLOCK):
         stop = min(start + _BLOCK, dataset.size)
-        own = Counts.of(
-            np.bincount(rows[bisect_left(rows, start) : bisect_left(rows, stop)] - start, None, stop - start)
-        )
+        own_rows = rows[bisect_left(rows, start) : bisect_left(rows, stop)]
+        own = Counts.of(np.bincount(own_rows - start, minlength=stop - start))
         planes += (Mask.empty(dataset.size) for _ in own.planes[len(planes) :])
         for plane, part in zip(planes, own.planes, strict=False):
             plane.bits[start // 8 : (start + _BLOCK) // 8] = part.bits
@@ -179,6 +185,13 @@ def _file_details(ids: Ids) -> dict[str, Any]:
     places = np.unique(np.linspace(0, len(ids) - 1, _PROBES, dtype=int)).tolist()
     probes = sorted(([place, int(ids[place])] for place in places), key=lambda probe: probe[1] == NO_ID)
     return {"rows": len(ids), "ids": _digest_of(ids), "probes": probes}
+
+
+def _has_remains_of(files: list[dict[str, Any]], ids: Ids) -> bool:
+    """Whether `ids` have some of a file's probes, so that it was edited and not removed. One may be a duplicate."""
+    probes = [np.array([probe for _, probe in file["probes"] if probe != NO_ID], np.int64) for file in files]
+    remaining = ids[np.isin(ids, np.concatenate(probes))]
+    return any(np.isin(own, remaining).sum() >= min(len(own), 2) for own in probes if len(own))
 
 
 def _digest_of(ids: Ids, first: int = 0, unreadable: Mask | None = None) -> str:

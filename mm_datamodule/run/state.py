@@ -19,6 +19,7 @@ from mm_datamodule.run.split import saved_progress
 
 STATE_KEY = "mm_datamodule"  # marks our state, under whichever class name Lightning files it, and holds its version
 STATE_VERSION = 3
+_REPLANNED = "It is planned in another order, as when media have become readable or the validation data has changed."
 
 
 def make_state(run: Run) -> dict[str, Any]:
@@ -43,9 +44,8 @@ def restore(run: Run, state: Mapping[str, Any]) -> None:
     run.resume_at(state["epoch"], state["step"], state["total_steps"])
     run.was_changed = state["changed"] or train.is_replanned
     if train.is_replanned:
-        reasons = changes or ["The data is now planned in another order, as when media have become readable."]
-        lines = _listed([*reasons, *train.outlook()])
-        _say(f"The data has changed, and goes on from step {state['total_steps']}:{lines}")
+        sentences = [*(changes or [_REPLANNED]), *train.outlook()]
+        _say(f"The data has changed, and goes on from step {state['total_steps']}:{_listed(sentences)}")
 
 
 def restart(run: Run, reasons: Sequence[str], epoch: int, total_steps: int, progress: Progress | None = None) -> None:
@@ -63,13 +63,12 @@ def restart(run: Run, reasons: Sequence[str], epoch: int, total_steps: int, prog
 
 
 def start_afresh(run: Run, epoch: int, total_steps: int, progress: Progress | None = None) -> None:
-    """Begin an epoch as if no row had come before. Rows keep their sides, if there is an earlier `progress`."""
-    train = run.split("train")
-    fresh = None
-    if progress is not None and train.settings.val_fraction:
+    """Begin an epoch as if no row had come before. Only for holding rows out does an earlier `progress` still count."""
+    train, known = run.split("train"), Progress()
+    if progress is not None and (train.holds_rows_out or not run.configured.streams("train")):
         with suppress(DataError):  # a very large dataset's rows cannot be followed through all edits
-            fresh = train.reopened(progress.restarted(epoch, total_steps))
-    run.go_on_with(fresh or train.reopened(Progress(epoch=epoch, total_steps=total_steps)))
+            known = train.reopened(progress).progress
+    run.go_on_with(train.reopened(known.restarted(epoch, total_steps)))
     run.resume_at(epoch, 0, total_steps)
     run.was_changed = True
 
@@ -89,5 +88,5 @@ def _say(message: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-def _listed(lines: Sequence[str]) -> str:
-    return "".join(f"\n  {line}" for line in lines)
+def _listed(sentences: Sequence[str]) -> str:
+    return "".join(f"\n  {sentence}" for sentence in sentences)

@@ -8,7 +8,7 @@ from mm_datamodule import MultimodalDataModule, inspect_data
 from mm_datamodule.errors import DataError
 from tests.media_files import write_image
 from tests.rows import WORDS, chat, ids_in, write_numbered, write_rows
-from tests.run.support import Planning, Training
+from tests.run.support import Chatting, Planning, Training
 
 
 def words(number):
@@ -79,6 +79,32 @@ def test_a_question_that_all_rows_ask_ties_nothing_and_one_image_in_all_is_refus
         split_of(write_rows(tmp_path / "b.jsonl", [chat(words(n), "cat", images(tmp_path, 1)) for n in range(4)]))
 
 
+def test_equal_rows_are_on_one_side_whatever_else_ties_them(tmp_path, split_of):
+    poems = [chat("the cat", words(n)) for n in range(60)]
+    a = write_rows(tmp_path / "a.jsonl", poems)
+    b = write_rows(tmp_path / "b.jsonl", [row | {"writer": n} for n, row in enumerate(poems)])
+    registry = {"a": {"path": a}, "b": {"path": b, "group_by": "writer"}}
+    train, val = ({row for _, row in side} for side in split_of("a+b", registry=registry))
+    assert val and not train & val
+
+
+def test_a_new_row_with_a_trained_image_and_a_held_out_one_takes_that_out_of_validation(tmp_path, tiny_model):
+    photos = images(tmp_path, 30)
+    rows = [chat("a", "cat", [photo]) for photo in photos]
+    settings = dict(model_name_or_path=tiny_model("qwen2_vl"), max_length=64, num_workers=0, val_fraction=0.3)
+    run = Chatting(settings, mixture=write_rows(tmp_path / "a.jsonl", rows))
+
+    def validated(data):
+        return [one.index for n, _ in enumerate(data.val_dataloader()) for one in data.batch_info(n).samples]
+
+    [[(_, trained), *_]], state = run.steps(1), run.state
+    tied, *others = validated(run.data)
+    write_rows(tmp_path / "a.jsonl", [*rows, chat("the", "dog", [photos[trained], photos[tied]])])
+    run = Chatting(run.settings, state, on_changed_data="continue")
+    assert {tied, 30} <= {row for step in run.rest_of_epoch() for _, row in step}
+    assert sorted(validated(run.data)) == sorted(others)
+
+
 def held_out(run):
     return {row for batch in run.data.val_dataloader() for row in ids_in(batch)}
 
@@ -102,6 +128,16 @@ def test_a_row_that_was_trained_never_enters_validation(tmp_path, policy):
     later = {row for ids in grown.rest_of_epoch() for row in ids}
     assert first < held_out(grown) and not held_out(grown) & (trained | later)
     assert held_out(grown) | trained | later == set(range(300))
+
+
+def test_a_restart_holds_out_only_untrained_rows_and_remembers_that_it_has_trained_some(tmp_path):
+    settings = dict(mixture=write_numbered(tmp_path / "a.jsonl", range(200)), max_length=32, num_workers=0)
+    run = Training(settings)
+    trained = {row for ids in run.steps(20) for row in ids}
+    validated = held_out(Training(settings, run.state, on_changed_data="restart", val_fraction=0.3))
+    assert len(validated) > 30 and not validated & trained
+    with pytest.raises(DataError, match="may have been trained"):
+        held_out(Training(settings, run.state, on_changed_data="restart", seed=1).changed(val_fraction=0.3))
 
 
 def test_a_training_row_that_validation_or_test_has_is_left_out_and_counted(tmp_path):

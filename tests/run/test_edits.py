@@ -91,6 +91,18 @@ def test_a_very_large_dataset_follows_whole_files_and_refuses_other_edits(settin
     with pytest.raises(DataError, match="only files that are added, removed or appended to"):
         Planning(run.settings, state, on_changed_data="continue")
     assert set(times(Planning(run.settings, state, on_changed_data="restart").rest_of_epoch(), files["d"][1:])) == {1}
+    assert Planning(run.settings, state, on_changed_data="restart", val_fraction=0.1).rest_of_epoch()
+
+
+def test_a_new_dataset_may_have_rows_of_a_very_large_one_that_has_lost_a_file(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr("mm_datamodule.run.row_list.MOST_LISTED_ROWS", 10)
+    write_numbered(tmp_path / "large" / "kept.jsonl", range(40))
+    write_numbered(tmp_path / "large" / "removed.jsonl", range(40, 80))
+    before, state = (run := Planning(settings, mixture=str(tmp_path / "large"))).steps(5), run.state
+    (tmp_path / "large" / "removed.jsonl").unlink()
+    mixture = [str(tmp_path / "large"), write_numbered(tmp_path / "best.jsonl", range(20))]
+    after = Planning(settings, state, mixture=mixture, on_changed_data="continue").rest_of_epoch()
+    assert times(before + after, range(40)) == [2] * 20 + [1] * 20
 
 
 def test_exclude_drops_the_listed_rows_in_mid_run(settings, tmp_path):
