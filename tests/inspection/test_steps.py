@@ -146,8 +146,9 @@ def test_every_step_since_a_change_is_shown_from_a_checkpoint_before_or_after_it
     assert "give a checkpoint" in show_step(module(**changed, on_changed_data="continue"), 7).notes[0]
 
 
-def test_a_checkpoint_within_a_schedule_tells_of_the_steps_on_both_sides(module, tmp_path):
-    data = module(mixture_schedule=[{"step": 4, "mixture": "b*3"}, {"step": 9, "mixture": "a"}])
+@pytest.mark.parametrize(("first", "second"), [("a+b*2", "b*3"), ({"a": 1, "b": 1}, {"a#20": 1})])
+def test_a_checkpoint_within_a_schedule_tells_of_the_steps_on_both_sides(module, tmp_path, first, second):
+    data = module(mixture=first, mixture_schedule=[{"step": 4, "mixture": second}, {"step": 9, "mixture": "a"}])
     fit(data, max_steps=6).save_checkpoint(saved := tmp_path / "run.ckpt")
     trained = fit(data, max_steps=12).logger.rows
     assert {step: listed(show_step(data, step, checkpoint=saved)) for step in trained} == trained
