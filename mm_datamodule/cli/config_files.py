@@ -15,7 +15,7 @@ _PREFERENCE_ARGUMENTS = ("loss", "beta", "sft_weight", "simpo_gamma")  # importi
 
 def names_model_class(arguments: Sequence[str]) -> bool:
     """Return whether `model` has a class_path. Without one, its settings are FineTuner's, with no `init_args`."""
-    sections = [_model_section(path) for path in _config_files(arguments)]
+    sections = [_model_section(path) for path in config_files(arguments)]
     for name, value in _options(arguments):
         if re.match(r"--model\.(class_path|init_args|help)\b", name):
             return True
@@ -35,7 +35,7 @@ def _options(arguments: Sequence[str]) -> list[tuple[str, str]]:
     return list(pairwise([*(word for argument in arguments for word in argument.split("=", 1)), ""]))
 
 
-def _config_files(arguments: Sequence[str]) -> list[Path]:
+def config_files(arguments: Sequence[str]) -> list[Path]:
     paths = (Path(value).expanduser() for name, value in _options(arguments) if name in ("-c", "--config"))
     # A pipe can be read only once, and LightningCLI reports a missing file.
     return [path for path in paths if path.is_file()]
@@ -48,7 +48,7 @@ def _model_section(path: Path) -> object:
 
 
 def _check_model_class(arguments: Sequence[str]) -> None:
-    sections = [_model_section(path) for path in _config_files(arguments)]
+    sections = [_model_section(path) for path in config_files(arguments)]
     given = {f"--model.{key}" for section in sections if isinstance(section, dict) for key in section}
     given |= {name for name, _ in _options(arguments)}
     misplaced = [name for name in _PREFERENCE_ARGUMENTS if f"--model.{name}" in given]
@@ -70,7 +70,7 @@ def _check_schedule(written: object) -> None:
 
 def check_config_files(arguments: Sequence[str]) -> None:
     """Refuse a key that is written twice, a subset that YAML takes for a comment, and another class's arguments."""
-    for path in _config_files(arguments):
+    for path in config_files(arguments):
         document = read_document(path, "config")
         if document is None:
             raise ConfigError(f"The config {path} is empty.")

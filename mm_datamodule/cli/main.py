@@ -20,6 +20,7 @@ _COMMANDS = {
     "validate": ("trainer", "Give the validation loss."),
     "test": ("trainer", "Give the test loss."),
     "predict": ("trainer", "Generate an answer for each row of predict_mixture."),
+    "score": ("score", "Give each training row's loss, to find the rows that hurt."),
     "export": ("export", "Turn a checkpoint or an adapter into a folder that transformers loads."),
     "inspect": ("inspect", "See what a run will do with the data, without loading weights."),
     "show": ("show", "See a sample, a pack or a step as the model will."),

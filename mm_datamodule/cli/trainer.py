@@ -97,7 +97,7 @@ def _check_checkpoint(written: str) -> None:
         )
 
 
-class _Cli(LightningCLI):
+class Cli(LightningCLI):
     def _parse_ckpt_path(self) -> None:
         """Do nothing. LightningCLI would replace the model's settings, even those typed, with the checkpoint's."""
 
@@ -153,19 +153,26 @@ class _Cli(LightningCLI):
 
 
 def run(arguments: Sequence[str]) -> None:
+    # A resumed run may log to the same folder, and so overwrites the saved config.
+    run_cli(
+        arguments, Cli, MultimodalDataModule, save_config_callback=_ConfigFile, save_config_kwargs={"overwrite": True}
+    )
+
+
+def run_cli(arguments: Sequence[str], kind: type[Cli], data: type[MultimodalDataModule], **options: Any) -> Cli:
     command = arguments[0]
+    usage = f"mm-datamodule {command} {'--output FILE ' * (command == 'score')}{_USAGE}"
     with warnings.catch_warnings():
         for message in _NOISE:
             warnings.filterwarnings("ignore", message)
-        _Cli(
+        return kind(
             FineTuner,
-            MultimodalDataModule,
+            data,
             args=list(arguments),
             subclass_mode_model=names_model_class(arguments),
             auto_configure_optimizers=False,
             trainer_defaults={"log_every_n_steps": 10},
-            save_config_callback=_ConfigFile,
-            save_config_kwargs={"overwrite": True},  # a resumed run may log to the same folder
             parser_class=SectionParser,
-            parser_kwargs={"prog": "mm-datamodule", command: {"usage": f"mm-datamodule {command} {_USAGE}"}},
+            parser_kwargs={"prog": "mm-datamodule", command: {"usage": usage}},
+            **options,
         )

@@ -12,8 +12,8 @@ _LORA_FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)[AB](\..*)")
 
 
 def weights_digest(model: nn.Module) -> str:
-    """Hash the weights of a model that is not sharded, apart from new LoRA adapters: random, but with no effect."""
-    hasher, parameters = xxhash.xxh3_128(), dict(model.named_parameters())
+    """Hash the weights, or this rank's part of them, apart from new LoRA adapters: random, but with no effect."""
+    hasher, parameters = xxhash.xxh3_128(), {name: _local(one) for name, one in model.named_parameters()}
     for name, parameter in parameters.items():
         if not _is_idle_adapter(name, parameters):
             hasher.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
@@ -61,4 +61,8 @@ def _local_tensors(module: nn.Module) -> Iterator[list[Tensor]]:
     is_wrapped = isinstance(module, FullyShardedDataParallel)
     with FullyShardedDataParallel.summon_full_params(module, recurse=False) if is_wrapped else nullcontext():
         tensors = (tensor.detach() for tensor in (*module.parameters(), *module.buffers()))
-        yield [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors]
+        yield list(map(_local, tensors))
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -10,29 +10,21 @@ weights have moved by then, the first ones are borrowed.
 
 import logging
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
 from mm_datamodule.batching.batch_info import BatchInfo, SampleInfo
 from mm_datamodule.batching.lockstep import sum_over_ranks
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.loading.batch_log import BatchLog
-from mm_datamodule.loading.loader import SizedLoader
-from mm_datamodule.loading.planned_steps import PlannedSteps
 from mm_datamodule.migrations.reference import migrate_reference, values_by_row
-from mm_datamodule.model.sample_loss import sample_log_probs
 from mm_datamodule.run.each_row import each_row_once
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.ranks import gather
@@ -40,15 +32,14 @@ from mm_datamodule.run.run import Run
 from mm_datamodule.run.settings import Split
 from mm_datamodule.storage.cache_file import CacheFile
 from mm_datamodule.storage.digests import digest
-from mm_datamodule.trainer.preemption import is_preempted
+from mm_datamodule.trainer.extra_pass import batches_of, log_probs_of, share_results
 from mm_datamodule.trainer.reference_table import LogProbTable, add_to_cache, read_table
-from mm_datamodule.trainer.strategies import through_strategy
 from mm_datamodule.types.text import counted
 
 log = logging.getLogger(__name__)
 Borrow: TypeAlias = Callable[[], AbstractContextManager[None]]  # puts the first weights into the model for a block
 _Entries: TypeAlias = tuple[NDArray[np.int64], NDArray[np.float32]]  # keys and values
-_SHARE_EVERY = 64  # micro-batches
+_TITLE = "Finding the reference's log-probabilities"
 _SAVE_EVERY_SECONDS = 60
 _MOST_WARNINGS = 10
 _NORMALISATION = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
@@ -125,7 +116,7 @@ class Reference:
                 lacking[0].row,
             )
         with nullcontext() if self.is_loaded else borrow():
-            self._table = self._table.adding(keys, _log_probs(module, batch, info))
+            self._table = self._table.adding(keys, log_probs_of(module, batch, info))
         return True
 
     def of(self, info: BatchInfo) -> Tensor:
@@ -144,24 +135,22 @@ class Reference:
         # Only one rank asks the cache, since nodes may have caches of their own.
         cached = gather(read_table(file) if trainer.is_global_zero else None)[0]
         known = self._table.adding(cached.keys, cached.values)
-        unshared: list[_Entries] = []
         saved_at = time.monotonic()
+
+        def keep(entries: Sequence[_Entries]) -> None:
+            nonlocal saved_at
+            keys, values = zip(*entries, strict=True)
+            self._table = self._table.adding(np.concatenate(keys), np.concatenate(values))
+            if trainer.is_global_zero and time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
+                add_to_cache(file, self._table)
+                saved_at = time.monotonic()
+
+        rank_zero_info(f"{_TITLE}, in {counted(split.steps, 'micro-batch')} a rank.")
         try:
-            with closing(self._entries(module, run, split, known, borrow)) as entries:
-                for number, found in enumerate(entries, 1):
-                    unshared.append(found)
-                    if is_preempted(trainer):
-                        self._share(unshared)
-                        raise SIGTERMException
-                    if number % _SHARE_EVERY == 0:
-                        self._share(unshared)
-                        if trainer.is_global_zero and time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                            add_to_cache(file, self._table)
-                            saved_at = time.monotonic()
-            self._share(unshared)
+            share_results(trainer, self._entries(module, run, split, known, borrow), keep)
         finally:
             if trainer.is_global_zero:
-                add_to_cache(file, _with_entries(self._table, unshared))
+                add_to_cache(file, self._table)
 
     def _entries(
         self, module: Any, run: Run, split: PlannedSplit, known: LogProbTable, borrow: Borrow
@@ -169,7 +158,7 @@ class Reference:
         """Yield each micro-batch's values. If any rank must run the model, all do, as FSDP needs."""
         has_weights = self.is_loaded
         with ExitStack() as stack:
-            for batch, info in stack.enter_context(_batches(module, run, split)):
+            for batch, info in stack.enter_context(batches_of(module.trainer, run, split, _TITLE)):
                 keys = self._keys(info.samples)
                 if not sum_over_ranks([not known.has(keys).all()])[0]:
                     yield keys, known.at(keys)
@@ -177,18 +166,13 @@ class Reference:
                 if not has_weights:
                     stack.enter_context(borrow())
                     has_weights = True
-                yield keys, _log_probs(module, batch, info)
-
-    def _share(self, entries: list[_Entries]) -> None:
-        """Move all ranks' entries into every rank's table."""
-        self._table = _with_entries(self._table, [entry for theirs in gather(entries) for entry in theirs])
-        entries.clear()
+                yield keys, log_probs_of(module, batch, info)
 
     def _take_values_by_row(self, module: LightningModule, run: Run, split: PlannedSplit) -> bool:
         """Give migrated values their keys, and return whether they fit. Only a resume that refuses changes may."""
         if not self._by_row or split.settings.on_changed_data != "raise":
             return False
-        with _batches(module, run, split) as batches:
+        with batches_of(module.trainer, run, split, _TITLE) as batches:
             own = [sample for _, info in batches for sample in info.samples]
         samples = [sample for theirs in gather(own) for sample in theirs]
         answers = [(sample.dataset, sample.index, sample.part) for sample in samples]
@@ -208,41 +192,3 @@ def _normalisation_digest(processor: Any) -> int:
     parts = [getattr(processor, name, None) for name in ("image_processor", "video_processor")]
     settings = [np.asarray(getattr(part, name, None)).tolist() for part in parts for name in _NORMALISATION]
     return int(digest(repr(settings)), 16)
-
-
-def _with_entries(table: LogProbTable, entries: Sequence[_Entries]) -> LogProbTable:
-    if not entries:
-        return table
-    keys, values = zip(*entries, strict=True)
-    return table.adding(np.concatenate(keys), np.concatenate(values))
-
-
-@contextmanager
-def _batches(module: LightningModule, run: Run, split: PlannedSplit) -> Iterator[Iterator[tuple[Any, BatchInfo]]]:
-    """Open an evaluation pass, in which every rank has as many micro-batches, with the fillers that FSDP needs."""
-    trainer, batch_log = module.trainer, BatchLog(split)
-    loader = SizedLoader(run, split, PlannedSteps(split), batch_log)
-    title = "Finding the reference's log-probabilities"
-    rank_zero_info(f"{title}, in {counted(len(loader), 'micro-batch')} a rank.")
-    is_shown = trainer.is_global_zero and trainer.progress_bar_callback is not None
-    batches: Any = track(loader, title, console=Console(stderr=True), disable=not is_shown)
-    with closing(loader), closing(batches):
-        yield ((batch, batch_log.infos.pop(number)) for number, batch in enumerate(batches))
-
-
-def _log_probs(module: Any, batch: Any, info: BatchInfo) -> NDArray[np.float32]:
-    precision, forward = module.trainer.precision_plugin, partial(sample_log_probs, module.model, info=info)
-    batch = precision.convert_input(batch)
-    with _evaluating(module), torch.no_grad(), precision.val_step_context():
-        return through_strategy(module, forward, batch).cpu().numpy()
-
-
-@contextmanager
-def _evaluating(module: LightningModule) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, training in modes.items():
-            part.training = training

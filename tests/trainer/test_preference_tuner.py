@@ -36,7 +36,7 @@ def computed():
         forward.reset_mock()
         return pairs
 
-    with mock.patch.object(reference, "_log_probs", wraps=reference._log_probs) as forward:
+    with mock.patch.object(reference, "log_probs_of", wraps=reference.log_probs_of) as forward:
         yield count
 
 
@@ -55,7 +55,8 @@ def fit(module, data, steps=1, checkpoint=None, folder=None, **flags):
     return {name: float(value) for name, value in trainer.callback_metrics.items()}
 
 
-@mock.patch.multiple(reference, _SHARE_EVERY=1, _SAVE_EVERY_SECONDS=0)  # so that each pass saves as it goes
+@mock.patch("mm_datamodule.trainer.extra_pass._SHARE_EVERY", 1)
+@mock.patch.object(reference, "_SAVE_EVERY_SECONDS", 0)  # so that each pass saves as it goes
 def test_the_cache_serves_the_same_weights_and_pairs_and_nothing_else(data_of, computed, tiny_model, tmp_path):
     def computed_for(module, **settings):  # a model's first loss against itself is log 2
         logged = fit(module, data_of(**{"global_batch_size": 8} | settings))
@@ -169,7 +170,7 @@ def test_no_value_outlives_its_image_and_a_failed_load_is_not_remembered(tmp_pat
 
 @pytest.mark.parametrize(("interruption", "sanity"), [(SIGTERMException, 0), (SIGTERMException, 1), (MemoryError, 0)])
 def test_an_interrupted_pass_ends_at_once_and_keeps_its_work(data_of, tiny_model, tmp_path, interruption, sanity):
-    def forward(module, batch, info, usual=reference._log_probs):
+    def forward(module, batch, info, usual=reference.log_probs_of):
         if len(done) == 1 and interruption is MemoryError and not resumed:
             raise MemoryError
         if not resumed and interruption is SIGTERMException:
@@ -178,7 +179,7 @@ def test_an_interrupted_pass_ends_at_once_and_keeps_its_work(data_of, tiny_model
         return usual(module, batch, info)
 
     folder, done, resumed, checkpoint = tiny_model("llama"), [], False, None
-    with mock.patch.object(reference, "_log_probs", forward):
+    with mock.patch.object(reference, "log_probs_of", forward):
         with pytest.raises(interruption) as raised:
             data = data_of(val_fraction=0.34)
             fit(PreferenceTuner(folder), data, 2, folder=tmp_path / "saved", num_sanity_val_steps=sanity)
@@ -197,7 +198,7 @@ def test_an_interrupted_pass_ends_at_once_and_keeps_its_work(data_of, tiny_model
 def _stop_in_the_pass(folder, rows, out):
     """Return this rank's forward passes before and after a SIGTERM that only the second rank gets."""
 
-    def forward(module, *arguments, usual=reference._log_probs):
+    def forward(module, *arguments, usual=reference.log_probs_of):
         if module.global_rank and not counts[0]:
             os.kill(os.getpid(), signal.SIGTERM)
         counts[-1] += 1
@@ -205,7 +206,7 @@ def _stop_in_the_pass(folder, rows, out):
 
     counts, flags = [0], dict(devices=2, strategy="ddp")
     settings = dict(mixture=rows, objective="preference", max_length=80, num_workers=0)
-    with mock.patch.object(reference, "_log_probs", forward):
+    with mock.patch.object(reference, "log_probs_of", forward):
         with pytest.raises(SIGTERMException):
             fit(PreferenceTuner(folder), MultimodalDataModule(folder, **settings), folder=out, **flags)
         counts.append(0)
