@@ -14,10 +14,9 @@ from benchmarks.measuring import Figure
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.datamodule import imagined_run
 from mm_datamodule.loading.loader import LoaderFactory
-from mm_datamodule.run.state import make_state
 
 _BATCHES = 100  # over which a worker's memory is watched
-_UNLIKE_ROWS = 1000
+_UNLIKE_ROWS, _FEW_ROWS = 1000, 10_000
 _UNNAMED_MAPPING = re.compile(r"^\S+ \S+ \S+ 00:00 0 .*?^Private_Dirty: +(\d+) kB", re.MULTILINE | re.DOTALL)
 
 
@@ -46,10 +45,9 @@ def private_megabytes(process):
     return sum(map(int, _UNNAMED_MAPPING.findall(Path(f"/proc/{process}/smaps").read_text()))) * 1024 / 1e6
 
 
-def workers_peak(path, planner):
+def workers_peak(path):
     """The most private memory that one worker has, from its start to its hundredth pack."""
     run, others = open_run(path, workers=1), set(multiprocessing.active_children())
-    run.go_on_with(run.split("train").resumed(make_state(run) | {"planner": planner}))
     sizes, done = [], threading.Event()
 
     def look():
@@ -81,10 +79,10 @@ def first_batch(path, state):
 
 
 def memory(scratch, rows, rounds):
-    path = short_rows(scratch, rows)
-    peaks = measuring.interleaved({n: lambda n=n: workers_peak(path, n) for n in (2, 1)}, rounds)
-    what = f"A worker's private memory, {rows:,} rows"
-    return Figure(what=what, beside="the order of 0.1.0", unit="MB", ours=peaks[2], theirs=peaks[1])
+    paths = {count: short_rows(scratch, count) for count in (rows, _FEW_ROWS)}
+    peaks = measuring.interleaved({n: lambda path=path: workers_peak(path) for n, path in paths.items()}, rounds)
+    what, beside = f"A worker's private memory, {rows:,} rows", f"{_FEW_ROWS:,} rows"
+    return Figure(what=what, beside=beside, unit="MB", ours=peaks[rows], theirs=peaks[_FEW_ROWS])
 
 
 def resumes(scratch, rows, rounds):
@@ -96,7 +94,7 @@ def resumes(scratch, rows, rounds):
             next(batches)
         saved[percent] = loader.state_dict(), next(batches)["input_ids"].tolist()
     for percent, (state, expected) in saved.items():
-        sides = {"bookmark": state, "replay": state | {"bookmark": None}}
+        sides = {"progress": state, "replay": state | {"progress": None}}
         results = measuring.interleaved({name: lambda s=s: first_batch(path, s) for name, s in sides.items()}, rounds)
         firsts = {name: each[0][1] for name, each in results.items()}
         measuring.require_equal("first batch", firsts | {"uninterrupted": expected})

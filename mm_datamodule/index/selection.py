@@ -31,6 +31,15 @@ class SelectedShare:
     weight: float | None
     parts: tuple[Part, ...]
 
+    @property
+    def components(self) -> list[Part]:
+        """Its parts as sets of distinct rows. 250 of 100 rows are all of them twice, and 50 once."""
+        return [
+            Part(dataset=part.dataset, rows=rows, repeats=part.repeats * times)
+            for part in self.parts
+            for rows, times in part.numbered.layers()
+        ]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:

@@ -49,19 +49,14 @@ class SplitIndex:
 
     def components(self, shares: Sequence[SelectedShare], chosen: ChosenRows) -> list[MixtureComponent]:
         """A dataset's largest component goes on from its largest one before, and so on down."""
-        listed = [
-            (number, part.dataset, rows, part.repeats * times)
-            for number, share in enumerate(shares)
-            for part in share.parts
-            for rows, times in part.numbered.layers()
-        ]
+        listed = [(number, part) for number, share in enumerate(shares) for part in share.components]
         counted: Counter[int] = Counter()
         components = {}
-        for place, (share, dataset, rows, repeats) in sorted(enumerate(listed), key=lambda one: -one[1][2].count):
-            rank = counted[dataset]
-            counted[dataset] += 1
-            filtered = self._filtered(dataset, rows, chosen.get((dataset, rank)))
-            components[place] = MixtureComponent(share, dataset, rank, repeats, filtered)
+        for place, (share, part) in sorted(enumerate(listed), key=lambda one: -one[1][1].numbered.count):
+            rank = counted[part.dataset]
+            counted[part.dataset] += 1
+            filtered = self._filtered(part.dataset, part.numbered, chosen.get((part.dataset, rank)))
+            components[place] = MixtureComponent(share, part.dataset, rank, part.repeats, filtered)
         return [components[place] for place in range(len(listed)) if len(components[place].filtered.groups)]
 
     def _filtered(self, dataset: int, rows: RowSet, preferred: Mask | None) -> FilteredIndex:

@@ -19,7 +19,6 @@ from mm_datamodule.loading.micro_batch import MicroBatch
 from mm_datamodule.loading.samples import LoadedSample, SampleLoader, WantedSample
 from mm_datamodule.planning import CostModel
 from mm_datamodule.planning.steps import SampleKey
-from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.types.conversation import EncodedRow, MediaKind
 from mm_datamodule.types.sample import IGNORED, Sample
@@ -43,8 +42,8 @@ class Assembler:
         # Fillers are blank items where possible. Without a processor, or for a user's collator, which may know no other
         # shape of sample, they are the data's own shortest rows.
         self._spare_rows: dict[MediaKind | None, SampleKey | None] = {}
-        if isinstance(split, PlannedSplit) and (self.encoder.processor is None or split.settings.collator is not None):
-            self._spare_rows = {kind: split.index.shortest(kind) for kind in (*split.media_kinds, None)}
+        if self.encoder.processor is None or split.settings.collator is not None:
+            self._spare_rows = {kind: split.shortest(kind) for kind in (*split.media_kinds, None)}
 
     def assemble(
         self,

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.loading.loader import Batch, Loader
-from mm_datamodule.loading.transformers_trainer import calling_trainer, check_loss, follow_resume, recording_bookmarks
+from mm_datamodule.loading.transformers_trainer import calling_trainer, check_loss, follow_resume, recording_progress
 from mm_datamodule.run.ranks import Ranks
 
 
@@ -107,5 +107,5 @@ def _start(loader: Loader, skipped: int) -> Iterator[Batch]:
             check_loss(trainer, split)
             follow_resume(trainer, loader, skipped)
             if loader.steps is None:
-                return recording_bookmarks(trainer, loader, loader.batches(skipped))
+                return recording_progress(trainer, loader, loader.batches(skipped))
     return loader.batches(skipped)

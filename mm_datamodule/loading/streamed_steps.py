@@ -1,6 +1,9 @@
 """Steps that are made on the fly. Each worker measures its own shard of the rows, and packs them from a buffer."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, count, islice
@@ -23,68 +26,92 @@ from mm_datamodule.loading.micro_batch import MicroBatch
 from mm_datamodule.loading.samples import WantedSample
 from mm_datamodule.loading.workers import in_workers, raise_sent_errors
 from mm_datamodule.planning.steps import SampleKey
-from mm_datamodule.run.bookmark import Bookmark, RankPosition, WorkerPosition
+from mm_datamodule.run.left_out import LeftOut, left_out_sentences
 from mm_datamodule.run.ranks import Ranks, gather, is_first_process
+from mm_datamodule.run.stream_progress import EpochStart, RankProgress, StreamProgress, WorkerProgress
 from mm_datamodule.run.stream_rows import RowStream, StreamedRow
 from mm_datamodule.run.streamed_split import StreamedSplit
 from mm_datamodule.types.notices import Notice, NoticeCounts
 
+logger = logging.getLogger(__name__)
 _BUFFER_SIZE = 200
 _SHARE_PROGRESS_EVERY = 32  # micro-batches of a rank, rounded up to whole steps
 _MOST_BAD_ROWS_BETWEEN_PACKS = 1000
+_MOST_LEFT_OUT_AT_FIRST = 200_000  # rows of a worker before any other. A stream of only such rows may have no end.
 _MOST_NOTICES = 1000
+_LEFT_OUT = {
+    RowStatus.EXCLUDED: Notice("it is left out, as are any others that `exclude` lists."),
+    RowStatus.IN_EVALUATION: Notice("it is left out, as are any others that the validation or test data has too."),
+}
+_NO_ROW = (
+    "The stream has no usable row. Check its files, its filters, `exclude` and max_length. To train on rows that the "
+    "validation or test data has too, set allow_overlap=True."
+)
 _REPLAYED = MicroBatch({}, BatchInfo(samples=(), slots=0, cost=0.0))  # holds the place of a pack that was trained on
 
 
 class _Pack(NamedTuple):
     micro_batch: MicroBatch
     worker: int
-    position: WorkerPosition  # of that worker, once the pack is out of its buffer
+    progress: WorkerProgress  # of that worker, once the pack is out of its buffer
+
+
+class _End(NamedTuple):
+    skipped: list[BadRow]  # after the worker's last pack
+    left_out: Counter[RowStatus]  # in its whole pass
 
 
 @dataclass(kw_only=True)
-class _Packer(torch.utils.data.IterableDataset[_Pack | list[BadRow] | UserError]):
-    """Runs in a worker. It yields packs, and at its end the bad rows that came after the last of them."""
+class _Packer(torch.utils.data.IterableDataset[_Pack | _End | UserError]):
+    """Runs in a worker. It yields packs, and then its `_End`.
+
+    A resume must make the same packs as before. So a row that has been left out only since the epoch began is still
+    packed, and then taken out of its pack.
+    """
 
     rows: RowStream
     buffer: PackBuffer
     assembler: Assembler
     policy: BadRowPolicy
     ranks: Ranks
+    left_out: LeftOut
+    left_out_at_start: LeftOut
     epoch: int
-    start: RankPosition
+    start: RankProgress
     replayed: int  # how many of this rank's micro-batches from there on an earlier run has trained on
     met: dict[tuple[int, Notice], int] = field(init=False, default_factory=dict)  # by dataset, each notice's first row
+    rows_left_out: Counter[RowStatus] = field(init=False, default_factory=Counter)
+    has_kept_a_row: bool = field(init=False, default=False)
 
-    def __iter__(self) -> Iterator[_Pack | list[BadRow] | UserError]:
+    def __iter__(self) -> Iterator[_Pack | _End | UserError]:
         info = torch.utils.data.get_worker_info()
         turn, workers = info.id if info else 0, len(self.start.workers)
         worker = (self.start.next_worker + turn) % workers  # a DataLoader always reads its first process first
         skipped: list[BadRow] = []
         notices_sent = 0
         try:
-            for number, (pack, position) in enumerate(self._packs(worker, skipped)):
+            for number, (pack, progress) in enumerate(self._packs(worker, skipped)):
                 # Workers are read in turn, so this is the pack's place, or it comes sooner if some worker has ended.
                 sent = _REPLAYED if number * workers + turn < self.replayed else self._assemble(pack, skipped)
                 if notices_sent < len(self.met):
                     unsent = islice(self.met.items(), notices_sent, None)
                     new = tuple((place, row, notice) for (place, notice), row in unsent)
                     sent, notices_sent = sent._replace(notices=new), len(self.met)
-                yield _Pack(sent, worker, position)
+                yield _Pack(sent, worker, progress)
                 skipped.clear()
-            yield skipped
+            yield _End(skipped, self.rows_left_out)
         except UserError as error:
             yield error
 
-    def _packs(self, worker: int, skipped: list[BadRow]) -> Iterator[tuple[list[WantedSample], WorkerPosition]]:
-        """Yield each pack with the position after it. A resume first refills the buffer, so its packs are the same."""
+    def _packs(self, worker: int, skipped: list[BadRow]) -> Iterator[tuple[list[WantedSample], WorkerProgress]]:
+        """Yield each pack with the progress after it. A resume first refills the buffer, so its packs are the same."""
         start, workers = self.start.workers[worker], len(self.start.workers)
         shard, shards = self.ranks.rank * workers + worker, self.ranks.count * workers
         again, next_place = list(dict.fromkeys(place for place, _ in start.waiting)), start.next_place
         rows = self.rows.rows(self.epoch, shard, shards, chain(again, count(next_place)))
 
         def samples_at(place: int, row: StreamedRow) -> dict[tuple[int, int], WantedSample]:
-            return {(place, wanted.key.part): wanted for wanted in self._measure(row, skipped)}
+            return {(place, wanted.key.part): wanted for wanted in self._unless_left_out(row, skipped)}
 
         found = dict(entry for place in again for entry in samples_at(place, next(rows)).items())
         waiting = {key: found.pop(key) for key in start.waiting if key in found}  # less any that have become unreadable
@@ -99,11 +126,26 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | list[BadRow] | UserError]
 
         for keys in self.buffer.packs(arriving(), lambda key: waiting[key].key.length):
             pack = [waiting.pop(key) for key in keys]
-            yield pack, WorkerPosition(next_place, tuple(waiting))
+            yield pack, WorkerProgress(next_place, tuple(waiting))
+
+    def _unless_left_out(self, row: StreamedRow, skipped: list[BadRow]) -> list[WantedSample]:
+        place = self.assembler.places[row.dataset.name]
+        at_start = self.left_out_at_start.status(place, row.id)
+        if not (status := at_start or self.left_out.status(place, row.id)):
+            self.has_kept_a_row = True
+            return self._measure(row, skipped)
+        self.rows_left_out[status] += 1
+        self.met.setdefault((place, _LEFT_OUT[status]), row.number)
+        if not self.has_kept_a_row and self.rows_left_out.total() > _MOST_LEFT_OUT_AT_FIRST:
+            raise DataError(_NO_ROW)
+        if not at_start:
+            with suppress(DataError):
+                return self._measure(row, [])
+        return []
 
     def _measure(self, streamed: StreamedRow, skipped: list[BadRow]) -> list[WantedSample]:
         """Return the row's usable samples with their token counts. Media are decoded only once they are in a pack."""
-        dataset, number, row, layouts = streamed
+        dataset, number, row, layouts, row_id = streamed
         if row is None:
             return []
         place = self.assembler.places[dataset.name]
@@ -117,7 +159,7 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | list[BadRow] | UserError]
             fitted = fit_row(layouts, rules, partial(dataset.describe, number))
             if (status := fitted.statuses[0]) <= RowStatus.CUT:
                 sizes = enumerate(zip(fitted.lengths.tolist(), fitted.label_tokens.tolist(), strict=True))
-                keys = [SampleKey(place, number, length, labels, part) for part, (length, labels) in sizes]
+                keys = [SampleKey(place, number, length, labels, part, id=row_id) for part, (length, labels) in sizes]
                 return [WantedSample(key, row) for key in keys if fitted.usable[key.part]]
             if status == RowStatus.UNLABELLED:
                 skipped.append(BadRow.at(dataset, number, rules.lost_by_cut(fitted.uncut_lengths[0]), too_long=True))
@@ -128,6 +170,7 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | list[BadRow] | UserError]
         return []
 
     def _assemble(self, pack: list[WantedSample], skipped: list[BadRow]) -> MicroBatch:
+        pack = [wanted for wanted in pack if not self.left_out.status(wanted.key.dataset, wanted.key.id)]
         micro_batch = self.assembler.assemble(pack, skipped, self.epoch)
         cannot_fill = self.ranks.syncs_gradients and self.assembler.encoder.processor is None
         if cannot_fill and micro_batch.has_media:
@@ -154,18 +197,19 @@ class StreamedSteps:
             empty = False
             yield micro_batch
         if empty:
-            raise DataError("The stream has no usable row. Check its files, its filters and max_length.")
+            raise DataError(_NO_ROW)
 
     def close(self) -> None:
         """A stream's workers end with their pass."""
 
     def _from_step(self, epoch: int, first_step: int) -> Iterator[MicroBatch]:
-        """Start from the latest shared progress, or else at step 0, and pass over the steps before `first_step`."""
+        """Start from the latest shared progress, or else at the start, and pass over the steps before `first_step`."""
         split, accumulation = self._split, self._split.accumulation
-        start, position = 0, RankPosition([WorkerPosition()] * max(split.workers, 1))
-        if progress := split.bookmark(epoch, first_step):
-            start, position = progress["step"], RankPosition.from_text(progress["ranks"][split.ranks.rank])
-        packs = self._packs(epoch, position, replayed=(first_step - start) * accumulation)
+        epoch_start, left_out = split.start_of(epoch), Counter[RowStatus]()
+        start, progress = epoch_start["step"], RankProgress([WorkerProgress()] * max(split.workers, 1))
+        if shared := split.progress_at(epoch, first_step):
+            start, progress = shared["step"], RankProgress.from_text(shared["ranks"][split.ranks.rank])
+        packs = self._packs(epoch_start, progress, (first_step - start) * accumulation, left_out)
         period = -(-_SHARE_PROGRESS_EVERY // accumulation)
         for step, (own, totals) in enumerate(steps_in_lockstep(packs, accumulation, self._label_totals), start):
             for _ in range(accumulation if step >= first_step else 0):
@@ -173,7 +217,10 @@ class StreamedSteps:
                 yield self._with_divisors(micro_batch, *totals)
             # This runs as the next step is asked for, which is when the ranks wait for each other anyway.
             if (step + 1) % period == 0 and split.name == "train" and split.rows.can_seek:
-                self._share_progress(epoch, step + 1, position)
+                self._share_progress(epoch, step + 1, progress)
+        by_rank = dict(gather((split.ranks.rank, left_out)))
+        if (sentences := left_out_sentences(sum(by_rank.values(), Counter()))) and is_first_process():
+            logger.warning("A pass over the %s data has ended. %s", split.name, " ".join(sentences))
 
     def _label_totals(self, step: list[MicroBatch]) -> tuple[int, float]:
         """Return the number of labels in this rank's part of a step, and what they count for under `loss_mean`."""
@@ -196,25 +243,31 @@ class StreamedSteps:
             arguments["num_items_in_batch"] = (labels or 1) / later  # a mean over no labels would be NaN
         return micro_batch._replace(info=info)
 
-    def _share_progress(self, epoch: int, step: int, position: RankPosition) -> None:
+    def _share_progress(self, epoch: int, step: int, progress: RankProgress) -> None:
         """Tell every rank where all stand, so that any one of them can save the run's state at any time."""
         ranks = self._split.ranks
-        texts = dict(gather((ranks.rank, position.to_text())))
+        texts = dict(gather((ranks.rank, progress.to_text())))
         if len(texts) == ranks.count:  # with `data_parallel`, some ranks may be outside the process group
-            self._split.add_bookmark(Bookmark(epoch=epoch, step=step, ranks=[texts[n] for n in range(ranks.count)]))
+            self._split.add_progress(
+                StreamProgress(epoch=epoch, step=step, ranks=[texts[n] for n in range(ranks.count)])
+            )
 
-    def _packs(self, epoch: int, position: RankPosition, replayed: int) -> Iterator[MicroBatch]:
-        """Yield this rank's packs from `position` on, and move it along."""
-        split = self._split
+    def _packs(
+        self, start: EpochStart, progress: RankProgress, replayed: int, left_out: Counter[RowStatus]
+    ) -> Iterator[MicroBatch]:
+        """Yield this rank's packs from `progress` on, and move it along. Count the rows that are `left_out`."""
+        split, epoch = self._split, start["epoch"]
         settings = split.configured.plan_settings(split.name)
         packer = _Packer(
-            rows=split.rows,
+            rows=split.rows_from(start),
             buffer=PackBuffer(settings.longest_pack, _BUFFER_SIZE, settings.separator),
             assembler=self._assembler,
             policy=split.settings.bad_row_policy,
             ranks=split.ranks,
+            left_out=split.left_out,
+            left_out_at_start=LeftOut.read(start["left_out"]),
             epoch=epoch,
-            start=replace(position, workers=list(position.workers)),
+            start=replace(progress, workers=list(progress.workers)),
             replayed=replayed,
         )
         seed = hash((split.seed, epoch, split.ranks.rank)) % 2**63
@@ -222,14 +275,15 @@ class StreamedSteps:
         ahead = max(2, -(-split.accumulation // split.workers)) if split.workers else None
         for sent in raise_sent_errors(in_workers(packer, split, seed, prefetch_factor=ahead)):
             if isinstance(sent, _Pack):
-                position.workers[sent.worker] = sent.position
-                position.next_worker = (sent.worker + 1) % len(position.workers)
+                progress.workers[sent.worker] = sent.progress
+                progress.next_worker = (sent.worker + 1) % len(progress.workers)
                 if sent.micro_batch.notices and is_first_process():
                     self._report(sent.micro_batch.notices)
                 arguments = sent.micro_batch.arguments
                 yield sent.micro_batch._replace(arguments=unshared(arguments) if split.accumulation > 1 else arguments)
             else:
-                self._log.add_skipped(sent)
+                self._log.add_skipped(sent.skipped)
+                left_out.update(sent.left_out)
 
     def _report(self, notices: Sequence[tuple[int, int, Notice]]) -> None:
         for place, dataset in enumerate(self._split.datasets):

@@ -1,4 +1,4 @@
-"""Checking that transformers' Trainer takes the step's token mean, and that it resumes on the same data.
+"""Checking that transformers' Trainer takes the step's token mean, and resumes with its weights on the same data.
 
 That Trainer tells a loader nothing about itself, and would go wrong without a word. So it is looked for in the stack.
 """
@@ -6,7 +6,10 @@ That Trainer tells a loader nothing about itself, and would go wrong without a w
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.loading.loader import Batch, Loader
@@ -21,8 +24,14 @@ def calling_trainer() -> Any:
     """Return the transformers Trainer that is asking for a batch, or None."""
     if (module := sys.modules.get("transformers.trainer")) is None:
         return None
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is vars(module))
-    return next((own for frame in frames if isinstance(own := frame.f_locals.get("self"), module.Trainer)), None)
+    return next((own for own in _in_its_frames("self") if isinstance(own, module.Trainer)), None)
+
+
+def _in_its_frames(name: str) -> Iterator[Any]:
+    """Yield the values that a variable has in the Trainer's module, from the innermost call outwards."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "transformers.trainer" and name in frame.f_locals:
+            yield frame.f_locals[name]
 
 
 def check_loss(trainer: Any, split: OpenSplit) -> None:
@@ -51,8 +60,10 @@ def check_loss(trainer: Any, split: OpenSplit) -> None:
 
 
 def follow_resume(trainer: Any, loader: Loader, skipped: int) -> None:
-    """Compare the data with that of the Trainer's checkpoint, and leave a record for its next ones."""
+    """Compare the model and the data with the Trainer's checkpoint, and leave a record for its next ones."""
     state, args = trainer.state, trainer.args
+    if checkpoint := next(_in_its_frames("resume_from_checkpoint"), None):
+        _check_weights(trainer, Path(checkpoint))
     if (saved := state.stateful_callbacks.get(STATE_KEY)) and not args.ignore_data_skip:
         found = _take_over(loader.run, migrate_state(saved, loader.run), skipped)
         if (before := saved["gradient_accumulation_steps"]) != args.gradient_accumulation_steps:
@@ -74,6 +85,21 @@ def follow_resume(trainer: Any, loader: Loader, skipped: int) -> None:
     state.stateful_callbacks[STATE_KEY] = record | {"gradient_accumulation_steps": args.gradient_accumulation_steps}
 
 
+def _check_weights(trainer: Any, checkpoint: Path) -> None:
+    """The Trainer saves some families' weights under their published names, and then finds no place for them."""
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled  # these load files of their own
+    loaded_from = getattr(trainer.model, "name_or_path", None)
+    if is_sharded or (loaded_from and Path(loaded_from).resolve() == checkpoint.resolve()):
+        return
+    saved = {name for path in checkpoint.glob("model*.safetensors") for name in safe_open(path, "pt").keys()}  # noqa: SIM118
+    if saved and (lost := saved - trainer.model.state_dict().keys()):
+        raise ConfigError(
+            f"transformers' Trainer has not loaded {len(lost):,} of the checkpoint's {len(saved):,} weights, such as "
+            f"{min(lost)}, since the model has other names for them. Load the model with "
+            f"from_pretrained({str(checkpoint)!r}), and then resume."
+        )
+
+
 def _take_over(run: Run, state: Mapping[str, Any], skipped: int) -> list[str]:
     """Go on with a saved run's plan, or return why not. The Trainer skips batches by count, so no other will do."""
     if changes := compare(state, run.split("train")):
@@ -85,8 +111,8 @@ def _take_over(run: Run, state: Mapping[str, Any], skipped: int) -> list[str]:
     return []
 
 
-def recording_bookmarks(trainer: Any, loader: Loader, batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Keep a stream's latest bookmark in the record, where the Trainer's next checkpoint finds it."""
+def recording_progress(trainer: Any, loader: Loader, batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Keep a stream's latest progress in the record, where the Trainer's next checkpoint finds it."""
     for batch in batches:
-        trainer.state.stateful_callbacks[STATE_KEY]["bookmark"] = loader.state_dict()["bookmark"]
+        trainer.state.stateful_callbacks[STATE_KEY].update(loader.state_dict())
         yield batch

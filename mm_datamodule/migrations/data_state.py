@@ -23,6 +23,7 @@ from mm_datamodule.migrations.old_data import (
     OldData,
     steps_digest,
 )
+from mm_datamodule.migrations.streams import entries_of_stream
 from mm_datamodule.run.comparison import LIMIT, describe
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.progress import ComponentProgress, DatasetProgress, Progress
@@ -30,7 +31,6 @@ from mm_datamodule.run.row_list import RowList
 from mm_datamodule.run.run import Run
 from mm_datamodule.run.split import OpenSplit, saved_progress
 from mm_datamodule.run.state import STATE_KEY, STATE_VERSION
-from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.counts import Counts, Mask
 
 State = Mapping[str, Any]
@@ -48,18 +48,18 @@ def migrate_state(state: State, run: Run, checkpoint: State | None = None) -> St
     train, old = run.split("train"), OldData(run.configured, state, (checkpoint or {}).get(LEFT_OUT_KEY, {}))
     where = {name: state[name] for name in ("epoch", "step", "total_steps")}
     entries: dict[str, Any] = {"changed": True}
-    if old.settings.batching == "stream" and not isinstance(train, PlannedSplit):
-        entries = _of_stream(old, train)
-    elif old.settings.batching != "stream" and isinstance(train, PlannedSplit):
+    is_stream = old.settings.batching == "stream"
+    if is_stream == run.configured.streams("train"):
+        sides = _sides(old, train) if is_stream and old.settings.val_fraction else {}
         try:
-            entries = _of_plan(old, train)
+            entries = _of_plan(old, train) if isinstance(train, PlannedSplit) else entries_of_stream(old, train, sides)
         except LostPositionError as error:
             if train.settings.on_changed_data != "restart":
                 raise DataError(
                     f"{error} To keep the weights and the optimizer and start this epoch's data afresh, set "
                     'on_changed_data="restart".'
                 ) from None
-            entries = describe(train) | _sides(old, train) | {"known_changes": [str(error)]}
+            entries = describe(train) | (sides if is_stream else _sides(old, train)) | {"known_changes": [str(error)]}
     settings = UNLESS_SAVED | state["settings"] | {LIMIT: entries.get("settings", {}).get(LIMIT)}
     return {STATE_KEY: STATE_VERSION, **where, **entries, "settings": settings}
 
@@ -83,17 +83,6 @@ def _sides(old: OldData, train: OpenSplit) -> dict[str, Any]:
     """Return the entries of a state that knows only which rows are held out."""
     progress = _held_out(old, train.indexed)
     return {"rows": progress.plain_rows(), "now": progress.plain_counts(), "whole_epoch": None}
-
-
-def _of_stream(old: OldData, train: OpenSplit) -> dict[str, Any]:
-    state = old.state
-    entries = {"planner": state["planner"], "bookmark": state.get("bookmark"), "changed": False}
-    entries |= _sides(old, train) if old.settings.val_fraction else {}
-    split = train.set_up_like({"settings": state["settings"], **entries})
-    is_same = state["data"] == digest(*(own["rows"] for own in split.digests.values()), split.selected_digest)  # type: ignore[attr-defined]
-    return (
-        describe(split) | entries | {"known_changes": [] if is_same else ["The mixture or its datasets' rows differ."]}
-    )
 
 
 def _of_plan(old: OldData, train: PlannedSplit) -> dict[str, Any]:

@@ -1,23 +1,23 @@
 """A split whose steps are planned ahead from its index."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
-from mm_datamodule.errors import ConfigError, DataError
-from mm_datamodule.index.bad_rows import log_summary, write_report
-from mm_datamodule.index.derived import DerivedCache
+from mm_datamodule.errors import ConfigError, DataError, UserError
+from mm_datamodule.index.bad_rows import BadRow, log_summary, write_report
+from mm_datamodule.index.derived import DerivedCache, is_stored
 from mm_datamodule.index.filtered import RowFilter
 from mm_datamodule.index.fitting import RowStatus
+from mm_datamodule.index.noticed import noticed_in
 from mm_datamodule.index.split_index import SplitIndex
 from mm_datamodule.model.trees import check_shareable
 from mm_datamodule.planning import PlanSettings
 from mm_datamodule.planning.groups import Sorting
-from mm_datamodule.run.left_out import evaluation_ids, left_out_of
+from mm_datamodule.planning.steps import SampleKey
 from mm_datamodule.run.plan import Plan
 from mm_datamodule.run.plans import Plans
 from mm_datamodule.run.progress import Progress
@@ -39,13 +39,14 @@ PADDED_INSTEAD = (
 class PlannedSplit(OpenSplit):
     """`index` has the numbers of every usable sample, and `plans` say which step each goes into."""
 
+    needs_index = True
+
     @cached_property
     def index(self) -> SplitIndex:
         rules, sorting = self.configured.length_rules(self.name), Sorting.of(self.configured.plan_settings(self.name))
-        evaluated = evaluation_ids(self.configured) if self.name == "train" else np.zeros(0, np.int64)
         filters = [
-            RowFilter(rules=rules.for_dataset(dataset), sorting=sorting, left_out=left_out_of(dataset, evaluated))
-            for dataset in self.datasets
+            RowFilter(rules=rules.for_dataset(dataset), sorting=sorting, left_out=self.left_out.by_status(number))
+            for number, dataset in enumerate(self.datasets)
         ]
         return SplitIndex(self.selection, self.indexed, filters, self._first_progress.chosen_rows)
 
@@ -73,6 +74,12 @@ class PlannedSplit(OpenSplit):
     def shares_prefixes(self) -> bool:
         return self.settings.share_prefixes and self.name != "predict"
 
+    def prepare(self) -> None:
+        super().prepare()
+        if is_stored(self.datasets) and all(dataset.source.key for dataset in self.datasets):
+            with suppress(UserError):  # opening the split raises it, and says so to all ranks
+                self.steps_in(0)
+
     def checks(self, report: Path | None) -> Iterator[Callable[[], object]]:
         policy = self.settings.bad_row_policy
         if self.shares_prefixes:
@@ -97,6 +104,16 @@ class PlannedSplit(OpenSplit):
         if reporting:
             log_summary([one.bad_rows for one in self.index.statistics], self.report)
         return self
+
+    def say_notices(self, quietly: Callable[[str], None]) -> None:
+        for dataset, statistics in zip(self.datasets, self.index.statistics, strict=True):
+            self.configured.notice_log.say(dataset.name, noticed_in(dataset, statistics.notices), quietly)
+
+    def rows_without_sample(self) -> list[BadRow]:
+        return list(self.index.rows_without_sample())
+
+    def shortest(self, kind: MediaKind | None) -> SampleKey | None:
+        return self.index.shortest(kind)
 
     @property
     def report(self) -> Path:
@@ -142,7 +159,6 @@ class PlannedSplit(OpenSplit):
 
     @property
     def has_one_length(self) -> bool:
-        """Whether all epochs of the run, those before a resume too, are known to have the same number of steps."""
         return not self._epochs_may_differ and not self._first_progress.total_steps and not self._first_progress.epoch
 
     def saved(self, epoch: int, step: int, total_steps: int) -> dict[str, Any]:
@@ -192,6 +208,16 @@ class PlannedSplit(OpenSplit):
     def trained_in(self, epoch: int) -> int:
         return self.plans.trained_in(epoch)
 
+    def steps_between(self, first: int, stop: int) -> int:
+        return self.plans.total_before(max(first, stop)) - self.plans.total_before(first)
+
+    def order_digest(self, epoch: int, step: int) -> str:
+        return self.plans.digest(epoch, step)
+
+    @property
+    def rows_digest(self) -> str:
+        return self.plans.first.key
+
     def _limit(self, steps: int) -> int | None:
         return self.launch.step_limit(self.batches_per_step, steps) if self.name == "train" else None
 
@@ -235,19 +261,6 @@ class PlannedSplit(OpenSplit):
             }
             for dataset, row_filter in zip(self.indexed, self.index.filters, strict=True)
         }
-
-    @property
-    def mixture_digest(self) -> str:
-        taken = [
-            (
-                step,
-                share.weight,
-                [(part.dataset, part.repeats, part.numbered.head, part.numbered.count) for part in share.parts],
-            )
-            for step, shares in self._written.mixtures
-            for share in shares
-        ]
-        return digest(repr(taken))
 
     def row_counts(self, dataset: str) -> tuple[int, int]:
         statistics = self.index.statistics[[one.name for one in self.datasets].index(dataset)]

@@ -2,15 +2,10 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from mm_datamodule.batching.loss_use import LossUse
-from mm_datamodule.errors import UserError
-from mm_datamodule.index.build import build_index
-from mm_datamodule.index.derived import is_stored
-from mm_datamodule.index.noticed import noticed_in
 from mm_datamodule.run.configured_data import ConfiguredData
 from mm_datamodule.run.launch import Launch
 from mm_datamodule.run.planned_split import PlannedSplit
@@ -73,15 +68,7 @@ class Run:
 
     def prepare(self, name: Split) -> None:
         """Do ahead, into the cache, what would take long at setup. The ranks then find it there."""
-        split = self.open(name)
-        is_planned = isinstance(split, PlannedSplit)
-        for dataset in split.datasets if is_planned or split.holds_rows_out else ():
-            build_index(dataset, split.settings.cache_dir)
-        if name == "train" and is_planned and split.settings.has("test") and not split.settings.allow_overlap:
-            self.prepare("test")  # training leaves its rows out
-        if is_planned and is_stored(split.datasets) and all(dataset.source.key for dataset in split.datasets):
-            with suppress(UserError):  # opening the split raises it, and says so to all ranks
-                split.steps_in(0)
+        self.open(name).prepare()
 
     def resume_at(self, epoch: int, step: int, total_steps: int) -> None:
         """If a change of the data has left nothing of the epoch, go on with the next."""
@@ -104,9 +91,8 @@ class Run:
         """Return a split that is ready to be loaded. The first call opens it, and all ranks must make that together."""
         if name not in self.splits:
             self.splits[name] = split = on_all_ranks(lambda: self.open(name).check(), _to_agree_on)
-            if isinstance(split, PlannedSplit) and is_first_process():  # a stream reports them as it meets them
-                for dataset, statistics in zip(split.datasets, split.index.statistics, strict=True):
-                    self.configured.notice_log.say(dataset.name, noticed_in(dataset, statistics.notices), self.announce)
+            if is_first_process():
+                split.say_notices(self.announce)
             if name == "train":
                 self.announce(split.summary())
         return self.splits[name]
@@ -120,19 +106,12 @@ class Run:
 
     def steps_by_the_end_of(self, epochs: int) -> int | None:
         """Return the total steps, if known. Lightning's estimate is wrong if earlier epochs had another length."""
-        train, position = self.split("train"), self.position
-        if isinstance(train, PlannedSplit):
-            to_come = train.plans.total_before(max(epochs, position.epoch)) - train.plans.total_before(position.epoch)
-        elif train.step_limit is None:
-            return None
-        else:
-            to_come = (epochs - position.epoch) * train.step_limit
-        return position.total_steps - position.step + to_come
+        position = self.position
+        to_come = self.split("train").steps_between(position.epoch, epochs)
+        return None if to_come is None else position.total_steps - position.step + to_come
 
 
 def _to_agree_on(split: OpenSplit) -> dict[str, object]:
     facts = split.ordering | {"global_batch_size": split.accumulation, "the mixture": split.mixture_digest}
     facts |= {f"the {what} of {name!r}": own[what] for name, own in split.digests.items() for what in own}
-    if isinstance(split, PlannedSplit):  # it also follows the rows that are held out, and those that evaluation has
-        facts["the rows that they use"] = split.plans.first.key
-    return facts
+    return facts | {"the rows that they use": split.rows_digest}

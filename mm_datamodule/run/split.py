@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.build import build_index
 from mm_datamodule.index.cache import report_path
 from mm_datamodule.index.filtered import IndexedDataset
 from mm_datamodule.index.hold_out import hold_out
-from mm_datamodule.index.selection import Selection
+from mm_datamodule.index.selection import Part, Selection
 from mm_datamodule.index.workers import usable_cores
+from mm_datamodule.planning.steps import SampleKey
 from mm_datamodule.run.configured_data import ConfiguredData
 from mm_datamodule.run.edits import follow_edits
 from mm_datamodule.run.launch import Launch
+from mm_datamodule.run.left_out import LeftOut, compared_with
 from mm_datamodule.run.progress import Progress
 from mm_datamodule.run.settings import Split
 from mm_datamodule.storage.digests import digest
@@ -32,9 +35,14 @@ def saved_progress(state: Mapping[str, Any], counts: str = "now") -> Progress | 
     return Progress.read(state["rows"], state[counts]) if "rows" in state else None
 
 
+def _subset(part: Part) -> tuple[int, ...]:
+    return () if part.rows is None else (part.rows.head, part.rows.count)
+
+
 class OpenSplit(ABC):
     """One split of one run. Training and `inspect` both ask this object, so they cannot disagree."""
 
+    needs_index = False  # other than to hold rows out
     is_replanned = False  # whether it goes on from a checkpoint with another plan than the checkpoint's
 
     def __init__(
@@ -63,6 +71,14 @@ class OpenSplit(ABC):
         return type(self)(
             self.configured, self.name, self.launch, progress, written=self._written, indexed=self._indexed
         )
+
+    def prepare(self) -> None:
+        """Do ahead, into the cache, what would take long at setup. The ranks then find it there."""
+        datasets = list(self.datasets if self.needs_index or self.holds_rows_out else ())
+        for evaluation in compared_with(self.settings, self.name):
+            datasets += self.configured.selection(evaluation).datasets
+        for dataset in datasets:
+            build_index(dataset, self.settings.cache_dir)
 
     @property
     def indexed(self) -> Sequence[IndexedDataset]:
@@ -94,6 +110,10 @@ class OpenSplit(ABC):
         return self._written.within(
             held_out if self.name == "val" else [~rows for rows in held_out[: len(self.datasets)]]
         )
+
+    @cached_property
+    def left_out(self) -> LeftOut:
+        return LeftOut.of(self.configured, self.name, self.datasets)
 
     @abstractmethod
     def checks(self, report: Path | None) -> Iterator[Callable[[], object]]:
@@ -132,9 +152,19 @@ class OpenSplit(ABC):
         """For each dataset, by name: digests of its rows and the like, under the words that a message has for them."""
 
     @property
-    @abstractmethod
     def mixture_digest(self) -> str:
         """A digest of how often, in what order and with what weight the datasets' rows are taken."""
+        taken = [
+            (step, share.weight, [(part.dataset, part.repeats, *_subset(part)) for part in share.parts])
+            for step, shares in self._written.mixtures
+            for share in shares
+        ]
+        return digest(repr(taken))
+
+    @property
+    def rows_digest(self) -> str:
+        """A digest of which of the mixture's rows are used."""
+        return digest(*self.left_out.texts)
 
     @abstractmethod
     def row_counts(self, dataset: str) -> tuple[int | None, int]:
@@ -155,6 +185,17 @@ class OpenSplit(ABC):
     @abstractmethod
     def continued(self, state: Mapping[str, Any]) -> Self:
         """Return the split with which a saved run goes on, if its data has changed."""
+
+    def say_notices(self, quietly: Callable[[str], None]) -> None:  # noqa: B027
+        """Report the notices that are known ahead. A stream reports them as it meets them."""
+
+    def rows_without_sample(self) -> list[BadRow]:
+        """Return the rows that are known ahead to be in no batch."""
+        return []
+
+    def shortest(self, kind: MediaKind | None) -> SampleKey | None:
+        """Return the shortest sample that has media of this kind, or the shortest of all, if that is known."""
+        return None
 
     def outlook(self) -> list[str]:
         """Return some sentences on what a replanned run goes on with."""
@@ -179,6 +220,19 @@ class OpenSplit(ABC):
     def trained_in(self, epoch: int) -> int | None:
         """Return those of them that `limit_train_batches` leaves."""
         return self.step_limit
+
+    def steps_between(self, first: int, stop: int) -> int | None:
+        """Return those of a range of epochs."""
+        return None if self.step_limit is None else (stop - first) * self.step_limit
+
+    @property
+    def has_one_length(self) -> bool:
+        """Whether all epochs of the run, those before a resume too, are known to have the same number of steps."""
+        return False
+
+    def order_digest(self, epoch: int, step: int) -> str:
+        """Return a digest of a step's samples, if they are known ahead."""
+        return ""
 
     @property
     def ordering(self) -> dict[str, Any]:

@@ -7,16 +7,16 @@ draws go along it, and each epoch takes other places of it until all have had th
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice, takewhile
-from typing import NamedTuple
+from dataclasses import replace
+from itertools import islice, takewhile
 
 import numpy as np
 
 from mm_datamodule.errors import ConfigError
-from mm_datamodule.index.selection import SelectedShare
+from mm_datamodule.index.selection import Part, SelectedShare
 from mm_datamodule.mixture import RowSet
 from mm_datamodule.planning import PlanSettings
-from mm_datamodule.planning.arrays import Ints
+from mm_datamodule.planning.arrays import Ints, running_totals
 from mm_datamodule.planning.order import shuffled
 from mm_datamodule.planning.rates import ShareSize, apportion
 from mm_datamodule.storage.digests import digest
@@ -52,40 +52,29 @@ class _Subset:
         return (self._rows.holds(rows) & (rows < self._rows.size)).reshape(-1, _BLOCK)
 
 
-class _Span(NamedTuple):
-    """A part of a share's sequence: some distinct rows of one dataset, a number of times over."""
-
-    dataset: int
-    rows: RowSet
-    times: int
-
-
 class Draws:
     """The rows of an epoch, over shares whose datasets all have row numbers."""
 
     def __init__(self, shares: Sequence[SelectedShare], settings: PlanSettings) -> None:
         self._shuffle = settings.shuffle
-        shares = [share for share in shares if share.weight is not None or _size(_sequence(share))]
-        sequences = [_sequence(share) for share in shares]
+        shares = [share for share in shares if share.weight is not None or _size(share.components)]
         sizes = [
-            ShareSize(name=share.name, weight=share.weight, samples=_size(sequence), total=_size(sequence))
-            for share, sequence in zip(shares, sequences, strict=True)
+            ShareSize(name=one.name, weight=one.weight, samples=_size(one.components), total=_size(one.components))
+            for one in shares
         ]
         self._counts = apportion(sizes, settings) if sizes else []
-        self.size = sum(self._counts)
-        # A sequence of `a*1000` would give some rows twice before others have come once, unless it is taken whole.
-        counted = zip(sequences, self._counts, strict=True)
-        sequences = [sequence if count == _size(sequence) else _reduced(sequence) for sequence, count in counted]
-        self._sizes = [_size(sequence) for sequence in sequences]
+        sequences = list(map(_sequence, shares, self._counts))
+        self.size, self._sizes = sum(self._counts), list(map(_size, sequences))
         if max(self.size, sum(self._sizes)) > _MOST_DRAWS:
             raise ConfigError(
                 f"The mixture or its epoch comes to more than {_MOST_DRAWS:,} rows. Lower its `*`, num_samples or "
                 "samples_per_epoch."
             )
-        self._spans = [span for sequence in sequences for span in sequence]
-        self._subsets = {rows: _Subset(rows) for rows in {span.rows for span in self._spans}}
-        self._first_draws, self._sequence_starts = _starts(self._counts), _starts(self._sizes)
-        self._span_starts = _starts([_size([span]) for span in self._spans])
+        self._components = [one for sequence in sequences for one in sequence]
+        self._subsets = {rows: _Subset(rows) for rows in {one.numbered for one in self._components}}
+        self._first_draws = running_totals(np.array(self._counts, np.int64))
+        self._sequence_starts = running_totals(np.array(self._sizes, np.int64))
+        self._component_starts = running_totals(np.array([_size([one]) for one in self._components], np.int64))
         datasets = [[part.dataset for part in share.parts] for share in shares]
         self._sequence_keys = np.array([_key(settings.seed, *share) for share in enumerate(datasets)], np.uint64)
         self._order_key = _key(settings.seed, datasets)
@@ -105,12 +94,12 @@ class Draws:
         if self._shuffle:
             places = shuffled(places, np.diff(self._sequence_starts)[shares], self._sequence_keys[shares])
         places += self._sequence_starts[shares]
-        spans = np.searchsorted(self._span_starts, places, side="right") - 1
+        components = np.searchsorted(self._component_starts, places, side="right") - 1
         datasets, rows = np.empty_like(places), np.empty_like(places)
-        for number in np.unique(spans):
-            span, here = self._spans[number], spans == number
-            within = (places[here] - self._span_starts[number]) % span.rows.count
-            datasets[here], rows[here] = span.dataset, self._subsets[span.rows].nth(within)
+        for number in np.unique(components):
+            component, here = self._components[number], components == number
+            within = (places[here] - self._component_starts[number]) % component.numbered.count
+            datasets[here], rows[here] = component.dataset, self._subsets[component.numbered].nth(within)
         return datasets, rows
 
 
@@ -126,26 +115,15 @@ def _place(draw: int, draws: int, size: int, epoch: int) -> int:
     return (draw % size * size + epoch * extra % size) // extra
 
 
-def _sequence(share: SelectedShare) -> list[_Span]:
-    return [
-        _Span(part.dataset, rows, times * part.repeats)
-        for part in share.parts
-        for rows, times in part.numbered.layers()
-        if rows.count
-    ]
+def _sequence(share: SelectedShare, draws: int) -> list[Part]:
+    """Unless it is taken whole, `a*1000` counts as `a`. Otherwise some rows would come twice before others had once."""
+    components = [one for one in share.components if one.numbered.count]
+    common = 1 if draws == _size(components) else math.gcd(*(one.repeats for one in components))
+    return [replace(one, repeats=one.repeats // common) for one in components]
 
 
-def _reduced(sequence: list[_Span]) -> list[_Span]:
-    common = math.gcd(*(span.times for span in sequence))
-    return [span._replace(times=span.times // common) for span in sequence]
-
-
-def _size(sequence: list[_Span]) -> int:
-    return sum(span.rows.count * span.times for span in sequence)
-
-
-def _starts(sizes: Sequence[int]) -> Ints:
-    return np.array(list(accumulate(sizes, initial=0)), np.int64)
+def _size(components: Sequence[Part]) -> int:
+    return sum(one.numbered.count * one.repeats for one in components)
 
 
 def _key(*parts: object) -> int:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
@@ -9,9 +10,9 @@ from typing import NamedTuple
 
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.index.measure import OpenDataset
+from mm_datamodule.index.row_ids import NO_ID
 from mm_datamodule.index.selection import Part, SelectedShare, Selection
 from mm_datamodule.planning import PlanSettings
-from mm_datamodule.run.first_stream import FirstDraws
 from mm_datamodule.run.stream_draws import Draws
 from mm_datamodule.sources.read_ahead import RowsAhead
 from mm_datamodule.sources.source import result_or_error
@@ -26,12 +27,26 @@ class StreamedRow(NamedTuple):
     number: int
     content: ParsedRow | BadSampleError | None
     layouts: list[Layout] | BadSampleError  # of its samples
+    id: int
+
+
+def id_of(dataset: OpenDataset, number: int, content: ParsedRow | BadSampleError | None) -> int:
+    """A row with unreadable media has none. It is reported as it is measured or loaded."""
+    if content is not None and not isinstance(content, BadSampleError):
+        with suppress(BadSampleError):
+            return dataset.identify(number, content).id
+    return NO_ID
+
+
+def iterable_seed(seed: int = 0, epoch: int = 0, repeat: int = 0) -> int:
+    """The defaults are those of evaluation."""
+    return random.Random(f"{seed} {epoch} {repeat}").getrandbits(32)
 
 
 def _measured(dataset: OpenDataset, number: int, content: ParsedRow | BadSampleError | None) -> StreamedRow:
     if content is None or isinstance(content, BadSampleError):
-        return StreamedRow(dataset, number, content, [] if content is None else content)
-    return StreamedRow(dataset, number, content, dataset.layouts([content])[0])
+        return StreamedRow(dataset, number, content, [] if content is None else content, NO_ID)
+    return StreamedRow(dataset, number, content, dataset.layouts([content])[0], id_of(dataset, number, content))
 
 
 class RowStream:
@@ -42,18 +57,18 @@ class RowStream:
     on would either bend the weights or repeat rows.
     """
 
-    def __init__(self, selection: Selection, settings: PlanSettings, draws: type[Draws | FirstDraws]) -> None:
+    def __init__(self, selection: Selection, settings: PlanSettings) -> None:
         self._datasets, self._shares, self._settings = selection.datasets, selection.shares, settings
         self.can_seek = not any(dataset.source.iterable for dataset in self._datasets)
         self._weighted = self._shares[0].weight is not None
         if self.can_seek:
-            self._draws = draws(self._shares, settings)
+            self._draws = Draws(self._shares, settings)
             return
         if not self._weighted and settings.temperature != 1:
             raise ConfigError("temperature needs weights, since an iterable dataset has no size to start from.")
         each_once = replace(settings, samples_per_epoch=None, temperature=1.0)
         self._draws_of_part = {
-            part: draws([SelectedShare(name=self._datasets[part.dataset].name, weight=None, parts=(part,))], each_once)
+            part: Draws([SelectedShare(name=self._datasets[part.dataset].name, weight=None, parts=(part,))], each_once)
             for share in self._shares
             for part in share.parts
             if part.rows is not None
@@ -83,8 +98,7 @@ class RowStream:
             yield from self._read(self._draws_of_part[part].rows(epoch, shard, shards, count()))
             return
         for repeat in range(part.repeats):
-            seed = random.Random(f"{self._settings.seed} {epoch} {repeat}").getrandbits(32)
-            empty = True
+            empty, seed = True, iterable_seed(self._settings.seed, epoch, repeat)
             for number, content in dataset.source.stream(shard, shards, seed):
                 empty = False
                 yield _measured(dataset, number, content)

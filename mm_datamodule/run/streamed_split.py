@@ -11,39 +11,52 @@ from typing import Any, Self
 from mm_datamodule.encoding.families import Family
 from mm_datamodule.errors import DataError
 from mm_datamodule.index.measure import OpenDataset
-from mm_datamodule.index.selection import Part, Selection
-from mm_datamodule.run.bookmark import Bookmark
-from mm_datamodule.run.first_stream import FirstDraws, first_mixture_digest
+from mm_datamodule.index.selection import Part, SelectedShare
+from mm_datamodule.mixture import RowSet
 from mm_datamodule.run.progress import Progress
+from mm_datamodule.run.row_list import counts_from_text
 from mm_datamodule.run.split import OpenSplit, saved_progress
-from mm_datamodule.run.stream_draws import Draws
+from mm_datamodule.run.stream_progress import EpochStart, StreamProgress
 from mm_datamodule.run.stream_rows import RowStream
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.conversation import Conversation, EncodedRow, MediaKind
 
-STREAM_VERSION = 2  # of the rows' order. A state has it as "planner", and 1 is that of release 0.1.0.
-_BOOKMARKS_KEPT = 4  # a Trainer reads ahead, so the newest may be of a step that is not yet complete
+_PROGRESS_KEPT = 4  # a Trainer reads ahead, so the newest may be of a step that is not yet complete
 _ROWS_COMPARED = 16
 _SAMPLE_TEXT = "The tokenizers' merges differ in 12345 ways:\n\n    naïve_café(x) 你好!"
 
 
 class StreamedSplit(OpenSplit):
     steps = None
-    planner = STREAM_VERSION
-    _bookmarks: tuple[Bookmark, ...] = ()
+    _shared: tuple[StreamProgress, ...] = ()  # the latest that the ranks have told each other
+    _saved_start: EpochStart | None = None
 
     def checks(self, report: Path | None) -> Iterator[Callable[[], object]]:
-        yield lambda: (self.rows, self.step_limit)
+        yield lambda: (self.rows, self.step_limit, self.left_out)
         yield partial(self.configured.encoder.check_mixable, [dataset.options for dataset in self.datasets])
         yield from (dataset.check_media_dir for dataset in self.datasets if not dataset.source.iterable)
         yield lambda: self.digests
 
     @cached_property
     def rows(self) -> RowStream:
-        settings = self.configured.plan_settings(self.name)
-        if self.planner == 1:
-            return RowStream(self.selection, settings, FirstDraws)
-        return RowStream(self.selection, settings, Draws)
+        return RowStream(self.selection, self.configured.plan_settings(self.name))
+
+    def start_of(self, epoch: int) -> EpochStart:
+        if self._saved_start and self._saved_start["epoch"] == epoch:
+            return self._saved_start
+        return EpochStart(epoch=epoch, step=0, left_out=self.left_out.texts, rows=None)
+
+    def rows_from(self, start: EpochStart) -> RowStream:
+        if start["rows"] is None:
+            return self.rows
+        parts = tuple(
+            Part(dataset=number, rows=RowSet.of(plane), repeats=2**bit)
+            for number, texts in enumerate(start["rows"])
+            for bit, plane in enumerate(counts_from_text(texts, len(self.datasets[number].source)).planes)
+        )
+        selection = replace(self.selection, shares=(SelectedShare(name="the epoch's rest", weight=None, parts=parts),))
+        settings = replace(self.configured.plan_settings(self.name), samples_per_epoch=None, temperature=1.0)
+        return RowStream(selection, settings)
 
     @property
     def media_kinds(self) -> tuple[MediaKind, ...]:
@@ -53,14 +66,6 @@ class StreamedSplit(OpenSplit):
     @cached_property
     def digests(self) -> dict[str, dict[str, str]]:
         return {dataset.name: {"rows": digest(repr(self._identity(dataset)))} for dataset in self.datasets}
-
-    @property
-    def mixture_digest(self) -> str:
-        return _digest_of(self._written)
-
-    @property
-    def selected_digest(self) -> str:
-        return first_mixture_digest(self.selection) if self.planner == 1 else _digest_of(self.selection)
 
     @cached_property
     def encoding_settings(self) -> dict[str, Any]:
@@ -94,9 +99,9 @@ class StreamedSplit(OpenSplit):
     def saved(self, epoch: int, step: int, total_steps: int) -> dict[str, Any]:
         """Return the stream's entries in the state of a run that has completed `step` steps of `epoch`.
 
-        The bookmark is an earlier step's, which every rank has whether or not it has read ahead. No rank is asked.
+        The progress is an earlier step's, which every rank has whether or not it has read ahead. No rank is asked.
         """
-        entries = {"planner": self.planner, "bookmark": self.bookmark(epoch, step - 1)}
+        entries = {"epoch_start": self.start_of(epoch) if step else None, "progress": self.progress_at(epoch, step - 1)}
         if not self.holds_rows_out:
             return entries
         sides = replace(self.progress, total_steps=total_steps)
@@ -104,28 +109,28 @@ class StreamedSplit(OpenSplit):
         return entries | {"rows": sides.plain_rows(), "now": replace(sides, datasets=datasets).plain_counts()}
 
     def set_up_like(self, state: Mapping[str, Any]) -> Self:
-        """Take over its order, and its number of workers unless the user has set one."""
+        """Take over its number of workers unless the user has set one."""
         split = self.reopened(saved_progress(state) or Progress())
-        split.planner = state.get("planner", STREAM_VERSION)
         if self.settings.num_workers is None:
             split.workers = state["settings"].get("num_workers", self.workers)
         return split
 
     def resumed(self, state: Mapping[str, Any]) -> Self:
         split = self.set_up_like(state)
-        split._bookmarks = (state["bookmark"],) if state.get("bookmark") else ()
+        split._shared = (state["progress"],) if state["progress"] else ()
+        split._saved_start = state["epoch_start"]
         return split
 
     def continued(self, state: Mapping[str, Any]) -> Self:
         raise NotImplementedError('The settings refuse on_changed_data="continue" for a stream.')
 
-    def bookmark(self, epoch: int, step: int) -> Bookmark | None:
-        """Return the latest bookmark that is not past this step."""
-        passed = (mark for mark in self._bookmarks if mark["epoch"] == epoch and mark["step"] <= step)
-        return max(passed, key=lambda mark: mark["step"], default=None)
+    def progress_at(self, epoch: int, step: int) -> StreamProgress | None:
+        """Return the latest that is not past this step."""
+        passed = (one for one in self._shared if one["epoch"] == epoch and one["step"] <= step)
+        return max(passed, key=lambda one: one["step"], default=None)
 
-    def add_bookmark(self, bookmark: Bookmark) -> None:
-        self._bookmarks = (*self._bookmarks, bookmark)[-_BOOKMARKS_KEPT:]
+    def add_progress(self, progress: StreamProgress) -> None:
+        self._shared = (*self._shared, progress)[-_PROGRESS_KEPT:]
 
     def row_counts(self, dataset: str) -> tuple[int | None, int]:
         [source] = [one.source for one in self.datasets if one.name == dataset]
@@ -147,17 +152,6 @@ class StreamedSplit(OpenSplit):
                 "Seed its generator, or shuffle with the global ones, which are seeded for it."
             )
         return layouts
-
-
-def _digest_of(selection: Selection) -> str:
-    shares = selection.shares
-    return digest(
-        repr([(one.weight, part.dataset, part.repeats, _subset(part)) for one in shares for part in one.parts])
-    )
-
-
-def _subset(part: Part) -> tuple[int, bool] | None:
-    return None if part.rows is None else (part.rows.count, part.rows.head)
 
 
 def _fingerprint(value: object) -> str:

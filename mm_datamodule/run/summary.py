@@ -7,6 +7,7 @@ from mm_datamodule.index.fitting import RowStatus
 from mm_datamodule.index.split_index import SplitIndex
 from mm_datamodule.planning.epochs import LEAST_WINDOW
 from mm_datamodule.planning.groups import Groups
+from mm_datamodule.run.left_out import left_out_sentences
 from mm_datamodule.run.plans import Plans
 from mm_datamodule.run.settings import Settings
 from mm_datamodule.types.counts import Mask
@@ -49,11 +50,7 @@ def _rows_left_out(index: SplitIndex) -> list[str]:
     cut, dropped = rows[RowStatus.CUT], rows[RowStatus.DROPPED] + rows[RowStatus.UNLABELLED]
     if cut + dropped:
         sentences.append(f"Rows past max_length: {cut:,} cut, {dropped:,} dropped.")
-    if count := rows[RowStatus.EXCLUDED]:
-        sentences.append(f"`exclude` leaves out {counted(count, 'row')}.")
-    if count := rows[RowStatus.IN_EVALUATION]:
-        sentences.append(f"Left out, since the validation or test data has them too: {counted(count, 'row')}.")
-    return sentences
+    return sentences + left_out_sentences(rows)
 
 
 def outlook_of(index: SplitIndex, plans: Plans) -> list[str]:

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from mm_datamodule.batching.batch_info import BatchInfo, SampleInfo
 from mm_datamodule.index.bad_rows import BadRow
-from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.ranks import gather
 from mm_datamodule.run.split import OpenSplit
 
 
 def rows_left_out_ahead(split: OpenSplit | None) -> list[BadRow]:
     """Return the rows that are in no batch, since the index already shows that they cannot be used."""
-    return list(split.index.rows_without_sample()) if isinstance(split, PlannedSplit) else []
+    return split.rows_without_sample() if split else []
 
 
 def prediction_line(row: SampleInfo | BadRow, answer: str | None = None, is_cut_off: bool = False) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from mm_datamodule.errors import DataError
 from mm_datamodule.migrations.data_state import migrate_state
-from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.ranks import on_all_ranks
 from mm_datamodule.run.run import Run
 from mm_datamodule.run.split import saved_progress
@@ -143,7 +142,7 @@ class ResumeCallback(Callback):
         def attempt() -> dict[str, object]:
             plan()
             train, position = self.run.split("train"), self.run.position
-            coming = train.plans.digest(position.epoch, position.step) if isinstance(train, PlannedSplit) else ""
+            coming = train.order_digest(position.epoch, position.step)
             return {"the steps that they go on with": (position.epoch, position.step, train.steps, coming)}
 
         on_all_ranks(attempt, dict)
@@ -151,7 +150,8 @@ class ResumeCallback(Callback):
     def _adjust(self, trainer: Any, epoch: int) -> None:
         """Fit to the coming epoch what Lightning takes to be the same in all."""
         self._adjustments.close()
-        if not isinstance(train := self.run.split("train"), PlannedSplit):
+        train = self.run.split("train")
+        if train.steps is None:
             return
         if not train.has_one_length:
             self._adjustments.callback(correct_step_estimate(trainer, self.run.steps_by_the_end_of))

@@ -1,5 +1,6 @@
 """The loaders outside Lightning's Trainer: their own state, Fabric, accelerate and transformers' Trainer."""
 
+import json
 import os
 from collections import Counter
 from itertools import islice
@@ -13,11 +14,12 @@ from lightning.fabric import Fabric
 
 from mm_datamodule import MultimodalDataModule, use_packed_attention
 from mm_datamodule.errors import ConfigError, DataError
-from mm_datamodule.run.bookmark import RankPosition
+from mm_datamodule.run.stream_progress import RankProgress
 from mm_datamodule.sources import Source
 from tests import tiny
 from tests.lightning_parts import Bigram, Plain, Toy, quiet_trainer, weights
 from tests.processes import on_ranks
+from tests.releases import streams
 from tests.rows import ids_in, write_chats, write_numbered
 
 
@@ -101,8 +103,10 @@ class OurData(transformers.Trainer):
         return self.data.train_dataloader()
 
 
-def transformers_run(family, settings, folder, checkpoint=None, **arguments):
+def transformers_run(family, settings, folder, checkpoint=None, *, load=False, **arguments):
     module = Plain(family)
+    if load:
+        module.model = type(module.model).from_pretrained(checkpoint)
     use_packed_attention(module.model)
     defaults = dict(num_train_epochs=2, gradient_accumulation_steps=2, save_steps=1, max_grad_norm=0)
     quiet = dict(use_cpu=True, report_to=[], disable_tqdm=True, lr_scheduler_type="constant")
@@ -156,14 +160,32 @@ def test_transformers_trainer_resumes_a_stream_in_its_first_epoch_and_is_refused
         transformers_run("llama", settings, tmp_path / "b", tmp_path / "checkpoint-5", **steps)
 
 
-def test_transformers_trainer_resumes_a_stream_from_a_bookmark(tmp_path, chats, monkeypatch):
+def test_transformers_trainer_resumes_a_stream_from_its_progress(tmp_path, chats, monkeypatch):
     monkeypatch.setattr("mm_datamodule.loading.streamed_steps._SHARE_PROGRESS_EVERY", 2)
     settings, steps = chats("llama", batching="stream", global_batch_size=2, max_length=50), dict(max_steps=4)
     whole = transformers_run("llama", settings, tmp_path, **steps)
-    resumed_at, from_text = [], RankPosition.from_text
-    monkeypatch.setattr(RankPosition, "from_text", lambda text: resumed_at.append(from_text(text)) or resumed_at[-1])
+    resumed_at, from_text = [], RankProgress.from_text
+    monkeypatch.setattr(RankProgress, "from_text", lambda text: resumed_at.append(from_text(text)) or resumed_at[-1])
     assert torch.equal(transformers_run("llama", settings, tmp_path / "b", tmp_path / "checkpoint-3", **steps), whole)
     assert 0 < len(resumed_at[0].workers[0].waiting) <= 6
+
+
+@pytest.mark.parametrize("batching", ["pack", "stream"])
+def test_transformers_trainer_resumes_from_the_record_of_release_0_2_0(tmp_path, batching):
+    old, path = streams.recorded("0.2.0", f"transformers_{batching}"), tmp_path / "checkpoint-20/trainer_state.json"
+    streams.rows_under_transformers_trainer(tmp_path, batching)
+    saved = json.loads(path.read_text())
+    saved["stateful_callbacks"]["mm_datamodule"] = old["state"]
+    path.write_text(json.dumps(saved))
+    assert streams.rows_under_transformers_trainer(tmp_path, batching, path.parent) == old["rows"] != []
+
+
+def test_transformers_trainer_is_stopped_if_it_has_not_loaded_the_weights(tmp_path, chats):
+    settings, steps, checkpoint = chats("gemma3", global_batch_size=2), dict(max_steps=2), tmp_path / "checkpoint-1"
+    whole = transformers_run("gemma3", settings, tmp_path, **steps)
+    with pytest.raises(ConfigError, match=r"has not loaded.*from_pretrained\(.*checkpoint-1"):
+        transformers_run("gemma3", settings, tmp_path / "b", checkpoint, **steps)
+    assert_close("gemma3", transformers_run("gemma3", settings, tmp_path / "b", checkpoint, load=True, **steps), whole)
 
 
 @pytest.mark.parametrize(

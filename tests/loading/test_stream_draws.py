@@ -78,7 +78,7 @@ def test_any_stretch_of_a_shard_is_as_mixed_as_a_random_draw():
 
 
 def test_the_order_follows_the_seed_and_the_epoch_and_never_changes():
-    """Checkpoints rely on it. If it changes, raise STREAM_VERSION and keep this order for the runs that name it."""
+    """Checkpoints rely on it. If it changes, a migration must find the rows that were trained in this order."""
     shares = share(RowSet.of(~held_out(5000, 0.1)).taking(3000), weight=2), share(70, weight=1, first=1)
     assert digest(repr(whole(draws_of(*shares), 1))) == "974892ad45f5dcd0"
     assert whole(draws_of(*shares), 1) not in (whole(draws_of(*shares), 2), whole(draws_of(*shares, seed=1), 1))

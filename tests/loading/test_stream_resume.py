@@ -1,4 +1,4 @@
-"""A stream goes on from a bookmark. The oracle is the uninterrupted run, or what release 0.1.0 yielded."""
+"""A stream goes on from its saved progress. The oracle is the uninterrupted run."""
 
 import json
 import random
@@ -14,9 +14,8 @@ from mm_datamodule import MultimodalDataModule
 from mm_datamodule.batching.buffer import PackBuffer
 from mm_datamodule.errors import DataError
 from mm_datamodule.loading import streamed_steps
-from mm_datamodule.run.bookmark import RankPosition, WorkerPosition
+from mm_datamodule.run.stream_progress import RankProgress, WorkerProgress
 from mm_datamodule.sources.source import Source
-from mm_datamodule.storage.digests import digest
 from tests.lightning_parts import Toy, quiet_trainer, weights
 from tests.processes import on_ranks
 from tests.rows import chat, ids_in, numbered_rows, sentence, write_numbered, write_rows
@@ -61,7 +60,7 @@ def test_a_resume_at_any_step_goes_on_with_the_same_packs(tmp_path, monkeypatch,
     rows[50] = {"input_ids": [1, 2], "labels": [1]}
     settings = dict(mixture=write_rows(tmp_path / "a.jsonl", rows), shuffle=False, max_bad_fraction=0.1)
     whole = assert_resumes(settings | {"num_workers": workers, "global_batch_size": 2}, every)
-    assert whole[-1][1]["bookmark"]["step"] > 10
+    assert whole[-1][1]["progress"]["step"] > 10
 
 
 def test_a_row_whose_answers_went_into_several_packs_is_resumed_in_part(tmp_path, tiny_model, monkeypatch):
@@ -77,7 +76,7 @@ def test_a_row_whose_answers_went_into_several_packs_is_resumed_in_part(tmp_path
     )
     settings = dict(model_name_or_path=tiny_model("qwen2"), mixture=path, max_length=160, chat_template=template)
     whole = assert_resumes(settings | {"train_on": "each_answer"}, every=3)
-    [position] = RankPosition.from_text(whole[3][1]["bookmark"]["ranks"][0]).workers
+    [position] = RankProgress.from_text(whole[3][1]["progress"]["ranks"][0]).workers
     assert any(part and (place, 0) not in position.waiting for place, part in position.waiting)
 
 
@@ -103,7 +102,7 @@ def test_a_waiting_row_that_has_become_bad_costs_no_other_row(tmp_path):
     assert sorted(ids_in(list(loader_of(settings, state)))) == sorted(set(rest) - {rest[20]})
 
 
-def test_a_trainer_that_reads_ahead_saves_bookmarks_that_it_has_passed(tmp_path, monkeypatch, reads):
+def test_a_trainer_that_reads_ahead_saves_progress_that_it_has_passed(tmp_path, monkeypatch, reads):
     small_buffers(monkeypatch.setattr)
     settings = dict(mixture=write_numbered(tmp_path / "a.jsonl", range(40)), max_length=32, num_workers=0)
 
@@ -137,15 +136,15 @@ def test_ranks_that_end_apart_save_one_state_and_resume_from_it(tmp_path, tensor
     rows = [numbered_rows([n], longest=9 if n % 2 else 30)[0] for n in range(80)]
     first, second = on_ranks(_resume_on_ranks, write_rows(tmp_path / "a.jsonl", rows), tensor_parallel)
     assert first == second
-    assert len(first[-1]["bookmark"]["ranks"]) == (1 if tensor_parallel else 2)
+    assert len(first[-1]["progress"]["ranks"]) == (1 if tensor_parallel else 2)
 
 
 @pytest.mark.parametrize("case", ["an iterable", "ranks that cannot be asked"])
-def test_a_stream_that_can_have_no_bookmark_replays(tmp_path, monkeypatch, case):
+def test_a_stream_that_can_have_no_progress_replays(tmp_path, monkeypatch, case):
     small_buffers(monkeypatch.setattr)
     registry = {"datasets": {"file": write_numbered(tmp_path / "a.jsonl", range(40)), "own": {"dataset": Rows()}}}
     changes = {"mixture": "file+own"} if case == "an iterable" else {"mixture": "file", "data_parallel": (1, 2)}
-    assert assert_resumes({"registry": registry} | changes, every=4)[-1][1]["bookmark"] is None
+    assert assert_resumes({"registry": registry} | changes, every=4)[-1][1]["progress"] is None
 
 
 class Rows:
@@ -153,58 +152,24 @@ class Rows:
         return iter(numbered_rows(range(900, 930)))
 
 
-def test_the_position_of_a_worker_takes_about_130_bytes():
+def test_the_progress_of_a_worker_takes_about_200_bytes():
     workers = []
     for seed in range(8):
         lengths = workloads.make("chat", 2000, seed).lengths.tolist()
         packs = islice(PackBuffer(4096, 200).packs(places := iter(range(2000)), lengths.__getitem__), 150)
         packed, next_place = {place for pack in packs for place in pack}, next(places)
-        workers.append(WorkerPosition(next_place, tuple((n, 0) for n in range(next_place) if n not in packed)))
-    text = RankPosition(workers, 3).to_text()
-    assert RankPosition.from_text(text) == RankPosition(workers, 3)
-    assert len(text) < 8 * 135
+        workers.append(WorkerProgress(next_place, tuple((n, 0) for n in range(next_place) if n not in packed)))
+    text = RankProgress(workers, 3).to_text()
+    assert RankProgress.from_text(text) == RankProgress(workers, 3)
+    assert len(text) < 8 * 210
 
 
-# For each mixture: the digest in a state of release 0.1.0, and one of the packs of its first two epochs.
-RELEASED = [
-    (
-        {"mixture": {"a#80": 3, "b*2": 1}, "samples_per_epoch": 330, "val_fraction": 0.1, "seed": 4},
-        "9759a373194c2518",
-        "0dafef08bc8c778a",
-    ),
-    ({"mixture": "a+b#50*2", "shuffle": False, "num_workers": 2}, "6fa27c22e7e677a0", "c790bada27591943"),
-    ({"mixture": "a#70+own*2"}, "836bd3301211aaac", "6c1dcc30b6bd2873"),
-]
-
-
-def released_settings(folder, changes):
-    datasets = {
-        "a": write_numbered(folder / "a.jsonl", range(300)),
-        "b": write_numbered(folder / "b.jsonl", range(300, 400)),
-        "own": {"dataset": Rows()},
-    }
-    return {"registry": {"datasets": datasets}, "global_batch_size": 2} | changes
-
-
-@pytest.mark.parametrize(("changes", "data", "packs"), RELEASED)
-def test_a_run_of_the_first_release_keeps_its_order_when_it_is_saved_again(tmp_path, changes, data, packs):
-    settings = released_settings(tmp_path, changes)
-    state = loader_of(settings).state_dict()
-    assert state["planner"] == 2
-    state = {name: value for name, value in state.items() if name not in ("bookmark", "reading")}
-    first = loader_of(settings, state | {"planner": 1, "data": data, "mm_datamodule": 1})
-    taken = list(islice(first, 40))
-    second = loader_of(settings, first.state_dict())
-    assert digest(repr([ids_in(batch) for batch in (*taken, *second, *second)])) == packs
-    assert second.state_dict()["planner"] == 1
-
-
-def test_a_restart_leaves_the_old_order_and_the_bookmark_behind(tmp_path):
+def test_a_restart_leaves_the_progress_behind(tmp_path):
     settings = dict(mixture=write_numbered(tmp_path / "a.jsonl", range(300)))
     state = with_states(loader_of(settings))[40][1] | {"mixture": "another"}
     with pytest.raises(DataError, match="The mixture differs"):
         loader_of(settings, state)
     with pytest.warns(UserWarning, match="starts afresh"):
         restarted = loader_of(settings | {"on_changed_data": "restart"}, state)
-    assert (restarted.state_dict()["planner"], restarted.state_dict()["bookmark"]) == (2, None)
+    assert restarted.state_dict()["progress"] is None
     assert ids_in(list(restarted)) == ids_in(list(loader_of(settings)))

@@ -17,7 +17,8 @@ from mm_datamodule import MultimodalDataModule
 from tests.rows import ids_in, numbered_rows, write_numbered
 
 HERE = Path(__file__).resolve().parent
-# The DataModule's arguments, and the batches after which the state is saved. Each of 0.2.0's first goes on from 0.1.0's.
+# The DataModule's arguments, and the batches after which the state is saved.
+# Under 0.2.0, "workers" and "ranks" go on from the state that 0.1.0 saved.
 RUNS = {
     "0.1.0": {
         "weighted": ({"mixture": {"a#80": 3, "b*2": 1}, "samples_per_epoch": 330, "val_fraction": 0.1, "seed": 4}, 40),
@@ -69,7 +70,9 @@ def rows_under_transformers_trainer(folder, batching, checkpoint=None):
             return data_in(folder, mixture="a+b", batching=batching).train_dataloader()
 
     quiet = dict(use_cpu=True, report_to=[], disable_tqdm=True)
-    arguments = transformers.TrainingArguments(folder, max_steps=24, save_steps=20, gradient_accumulation_steps=2, **quiet)
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=24, save_steps=20, gradient_accumulation_steps=2, **quiet
+    )
     Trainer(model := RowRecorder(), arguments).train(resume_from_checkpoint=checkpoint and str(checkpoint))
     return model.rows
 

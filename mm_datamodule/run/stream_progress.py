@@ -1,53 +1,58 @@
 """Where a stream's workers stood after some step, so that a resume need not read the rows before it.
 
-A worker's packs follow from the samples in its buffer and the rows that it has yet to read. So its position is where it
+A worker's packs follow from the samples in its buffer and the rows that it has yet to read. So its progress is where it
 reads next, and which earlier samples still wait. Both are given as places in the worker's own shard of the epoch.
 """
 
-import base64
-import zlib
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Self, TypedDict
 
 import numpy as np
 
+from mm_datamodule.storage.array_text import array_as_text, array_from_text
 
-class Bookmark(TypedDict):
+
+class StreamProgress(TypedDict):
     epoch: int
     step: int  # the completed steps of that epoch
-    ranks: list[str]  # each one's `RankPosition`, as text
+    ranks: list[str]  # each one's `RankProgress`, as text
+
+
+class EpochStart(TypedDict):
+    """What an epoch's packs are made from. It stays the same until the epoch ends, through any resumes."""
+
+    epoch: int
+    step: int
+    left_out: list[str]  # a `LeftOut`, as text
+    rows: list[list[str]] | None  # for each dataset, how often each row comes. None leaves that to the mixture.
 
 
 @dataclass(frozen=True)
-class WorkerPosition:
+class WorkerProgress:
     next_place: int = 0
     waiting: tuple[tuple[int, int], ...] = ()  # oldest first: a row's place, and which of its samples waits
 
 
 @dataclass
-class RankPosition:
-    workers: list[WorkerPosition]
+class RankProgress:
+    workers: list[WorkerProgress]
     next_worker: int = 0  # whose pack comes next
 
     def to_text(self) -> str:
-        """Write it in about 130 bytes a worker, since a checkpoint holds every rank's."""
         numbers = [self.next_worker]
         for worker in self.workers:
             places = [0, *(place for place, _ in worker.waiting), worker.next_place]
             gaps = [after - before for before, after in pairwise(places)]
             numbers += [len(worker.waiting), *gaps, *(part for _, part in worker.waiting)]
         # Nearly all are small. With all the lowest bytes first, the other bytes make long runs of zeros.
-        planes = np.array(numbers, "<u8").view(np.uint8).reshape(-1, 8).T.tobytes()
-        packer = zlib.compressobj(strategy=zlib.Z_RLE)
-        return base64.b85encode(packer.compress(planes) + packer.flush()).decode()
+        return array_as_text(np.array(numbers, "<u8").view(np.uint8).reshape(-1, 8).T.ravel())
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        planes = np.frombuffer(zlib.decompress(base64.b85decode(text)), np.uint8)
-        numbers = iter(planes.reshape(8, -1).T.flatten().view("<u8").tolist())
+        numbers = iter(array_from_text(text).reshape(8, -1).T.flatten().view("<u8").tolist())
         next_worker, workers = next(numbers), []
         for waiting in numbers:
             *places, next_place = accumulate(islice(numbers, waiting + 1))
-            workers.append(WorkerPosition(next_place, tuple(zip(places, islice(numbers, waiting), strict=True))))
+            workers.append(WorkerProgress(next_place, tuple(zip(places, islice(numbers, waiting), strict=True))))
         return cls(workers, next_worker)
