@@ -309,7 +309,7 @@ def _with_a_mind_of_its_own(rows):
 def test_ranks_that_would_repeat_each_others_rows_are_stopped(tmp_path):
     for messages in on_ranks(_with_a_mind_of_its_own, write_numbered(tmp_path / "rows.jsonl", range(9))):
         for message, cause in zip(messages, ("the rows of 'own'", "seed", "num_workers"), strict=True):
-            assert f"differ in {cause}," in message
+            assert f"differ in {cause}" in message
 
 
 def _default_workers(rows):
