@@ -60,14 +60,15 @@ def _build(configured: "ConfiguredData", processes: int | None, shard: tuple[int
     from mm_datamodule.index.build import build_index, chunks_of
     from mm_datamodule.index.cache import WHOLE, IndexFolder
     from mm_datamodule.inspection.display import one_line
+    from mm_datamodule.run.left_out import compared_with
 
     cache_dir, done, unfinished = configured.settings.cache_dir, set(), []
     for split in configured.settings.mixtures:  # rows that val_fraction holds out are in the training data's index
-        if configured.streams(split):
+        if configured.streams(split) and split not in compared_with(configured.settings, "train"):
             print(f'The {split} data is streamed, as batching="stream" says, so it needs no index.')
             continue
         for dataset in configured.selection(split).datasets:
-            if (identity := (dataset.name, dataset.options)) in done:
+            if (identity := (dataset.name, dataset.options)) in done or dataset.source.iterable:
                 continue
             done.add(identity)
             build_index(dataset, cache_dir, processes=processes, shard=shard, thorough=shard[1] == 1)

@@ -136,10 +136,12 @@ def inspect_data(
     run = imagined_run(data, Launch.imagined(world_size, accumulate_grad_batches, limit_train_batches))
     settings = run.configured.settings
     splits = [run.open("train"), *([run.open("val")] if settings.has("val") else [])]
-    train, epoch, whole_run, pictures = splits[0], None, None, None
+    epoch, whole_run, pictures = None, None, None
     problems = [problem for split in splits for problem in _problems(split)]
-    if not isinstance(train, PlannedSplit):
-        datasets, notes = _all_rows(train), [_STREAMED]
+    planned = [split for split in splits if isinstance(split, PlannedSplit)]  # all of them, or none
+    train = planned[0] if planned else None
+    if train is None:
+        datasets, notes = count_rows(splits[0].selection), [_STREAMED]
     elif (first := _first_epoch(train, problems)) is None:
         datasets, notes = _all_rows(train), [_UNPLANNED]
     else:
@@ -147,8 +149,11 @@ def inspect_data(
         datasets, epoch = measure_datasets(train, first.totals), measure_epoch(train, first, estimate)
         whole_run, pictures = measure_run(train, first, ends), Pictures(train.index, first.steps, train.plan_settings)
         notes = first.notes + [_NOT_ESTIMATED] * (estimate_sharing is None and not estimate and not is_sharing(train))
-    if "val" in settings.mixtures and isinstance(train, PlannedSplit) and isinstance(splits[1], PlannedSplit):
-        notes += shared_media_notes(train, splits[1])
+    validation: tuple[DatasetFigures, ...] = ()
+    if settings.has("val"):
+        validation = _all_rows(planned[1]) if planned else count_rows(splits[1].selection)
+    if "val" in settings.mixtures and planned:
+        notes += shared_media_notes(*planned)
     notes += [PADDED_INSTEAD] * (run.configured.batching != settings.batching)
     notes += _COUNTED_AS_ONE.get(settings.objective, [])
     return DataReport(
@@ -158,10 +163,10 @@ def inspect_data(
         world_size=world_size,
         share_by=settings.weight_by,
         datasets=datasets,
-        validation=_all_rows(splits[1]) if splits[1:] else (),
+        validation=validation,
         epoch=epoch,
         problems=tuple(dict.fromkeys(problems)),
-        notes=(*(note for split in splits for note in _list_bad_rows(split)), *notes),
+        notes=(*(note for split in planned for note in _list_bad_rows(split)), *notes),
         run=whole_run,
         has_schedule=bool(settings.schedule),
         _pictures=pictures,
@@ -190,15 +195,13 @@ def _first_epoch(train: PlannedSplit, problems: list[str]) -> FirstEpoch | None:
         return None
 
 
-def _all_rows(split: OpenSplit) -> tuple[DatasetFigures, ...]:
-    if isinstance(split, PlannedSplit):
-        return measure_datasets(split, totals_of_all_rows(split))
-    return count_rows(split.selection)
+def _all_rows(split: PlannedSplit) -> tuple[DatasetFigures, ...]:
+    return measure_datasets(split, totals_of_all_rows(split))
 
 
-def _list_bad_rows(split: OpenSplit) -> Iterator[str]:
+def _list_bad_rows(split: PlannedSplit) -> Iterator[str]:
     """Write the bad rows to a file, and yield a note of it. A run's own list also has those that failed to load."""
-    if isinstance(split, PlannedSplit) and split.index.has_bad_rows:
+    if split.index.has_bad_rows:
         listing, by_dataset = (
             split.report.with_suffix(".indexed.jsonl"),
             [one.bad_rows for one in split.index.statistics],

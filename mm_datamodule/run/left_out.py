@@ -74,7 +74,7 @@ def compared_with(settings: Settings, split: Split) -> list[Split]:
     if split != "train" or settings.allow_overlap:
         return []
     mixtures = settings.mixtures
-    return [other for other in _EVALUATION if other in mixtures and str(mixtures[other]) != str(mixtures["train"])]
+    return [other for other in _EVALUATION if other in mixtures and str(mixtures[other]) != str(mixtures.get(split))]
 
 
 def left_out_sentences(rows: Counter[RowStatus]) -> list[str]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from mm_datamodule.errors import DataError
-from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.types.conversation import MEDIA_KINDS
 
@@ -32,13 +31,12 @@ def check_lengths(split: OpenSplit, config: Any) -> None:
     context = _context_of(config.get_text_config())
     if context is None or split.settings.max_length <= context:
         return
-    if isinstance(split, PlannedSplit):
-        longest = split.index.notable[split.index.notable["length"].argmax()]
-        if longest["length"] <= context:
-            return
-        fault = f"{split.datasets[longest['dataset']].describe(int(longest['row']))} has {longest['length']:,} tokens"
-    else:
+    if (longest := split.longest()) is None:
         fault = f"A streamed sample may have {split.settings.max_length:,} tokens"
+    elif longest.length > context:
+        fault = f"{split.datasets[longest.dataset].describe(longest.row)} has {longest.length:,} tokens"
+    else:
+        return
     raise DataError(
         f"{fault}, and the model's context is {context:,}. Set max_length={context}. To train it for a longer context "
         "instead, load it with a higher max_position_embeddings in its text config."
@@ -49,7 +47,7 @@ def _highest_id(split: OpenSplit, config: Any) -> tuple[int, str]:
     """Return the highest token id, and what has it. Some models keep the ids of their media slots past the table."""
     tokenizer = split.configured.encoder.tokenizer
     slots = {getattr(owner, f"{kind}_token_id", None) for owner in (config, tokenizer) for kind in MEDIA_KINDS}
-    if not isinstance(split, PlannedSplit):  # a stream's rows are not known ahead, so they may have any token
+    if not split.needs_index:  # a stream's rows are not known ahead, so they may have any token
         added = set(getattr(tokenizer, "added_tokens_decoder", ())) - slots
         return max(added, default=0), "The tokenizer"
     found = [(*one.index.highest_id, number) for number, one in enumerate(split.indexed)]

@@ -17,7 +17,7 @@ from mm_datamodule.index.split_index import SplitIndex
 from mm_datamodule.model.trees import check_shareable
 from mm_datamodule.planning import PlanSettings
 from mm_datamodule.planning.groups import Sorting
-from mm_datamodule.planning.steps import SampleKey
+from mm_datamodule.planning.steps import SampleKey, keys_of
 from mm_datamodule.run.plan import Plan
 from mm_datamodule.run.plans import Plans
 from mm_datamodule.run.progress import Progress
@@ -114,6 +114,9 @@ class PlannedSplit(OpenSplit):
 
     def shortest(self, kind: MediaKind | None) -> SampleKey | None:
         return self.index.shortest(kind)
+
+    def longest(self) -> SampleKey:
+        return max(keys_of(self.index.notable), key=lambda key: key.length)
 
     @property
     def report(self) -> Path:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from mm_datamodule.batching.loss_use import LossUse
+from mm_datamodule.errors import ConfigError
 from mm_datamodule.run.configured_data import ConfiguredData
 from mm_datamodule.run.launch import Launch
 from mm_datamodule.run.planned_split import PlannedSplit
@@ -96,6 +97,12 @@ class Run:
             if name == "train":
                 self.announce(split.summary())
         return self.splits[name]
+
+    def planned(self, name: Split, needed_by: str) -> PlannedSplit:
+        """Return the same for a use that a stream cannot serve."""
+        if not isinstance(split := self.split(name), PlannedSplit):
+            raise ConfigError(f'{needed_by} needs the index, which batching="stream" does without. Use "pack".')
+        return split
 
     @cached_property
     def processor_export(self) -> ProcessorExport:

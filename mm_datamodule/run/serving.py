@@ -15,6 +15,7 @@ from mm_datamodule.encoding.families import Family
 from mm_datamodule.encoding.options import EncodeOptions
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.measure import OpenDataset
+from mm_datamodule.index.split_index import SplitIndex
 from mm_datamodule.planning.steps import keys_of
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.split import OpenSplit
@@ -23,6 +24,8 @@ from mm_datamodule.types.conversation import MEDIA_KINDS, Conversation, MediaKin
 
 _SAMPLES_OF_A_KIND = 32
 _STREAMED_ROWS = 256  # of each dataset
+# A kind that the data has, about how many of each dataset's samples hold it, and some of its items
+_Media = tuple[MediaKind, Counter[str], list[Example]]
 
 
 class ProcessorExport:
@@ -37,7 +40,8 @@ class ProcessorExport:
             options = replace(options, end_token="none")
         self._conflicts: list[str] = []
         examples: dict[MediaKind, list[Example]] = {}
-        for kind, counts, found in _media_in(train):
+        media = _indexed_media(train.index) if isinstance(train, PlannedSplit) else _streamed_media(train)
+        for kind, counts, found in media:
             examples[kind] = found
             budgets = {name: getattr(dataset.options, kind, None) for name, dataset in _named(train, counts).items()}
             chosen = counts.most_common(1)[0][0]
@@ -69,20 +73,22 @@ def _named(train: OpenSplit, names: Counter[str]) -> dict[str, OpenDataset]:
     return {dataset.name: dataset for dataset in train.datasets if dataset.name in names}
 
 
-def _media_in(train: OpenSplit) -> Iterator[tuple[MediaKind, Counter[str], list[Example]]]:
-    """Yield each kind that the data has, about how many of each dataset's samples hold it, and some of its items."""
-    streamed = [] if isinstance(train, PlannedSplit) else [(one, _some_rows(one)) for one in train.datasets]
+def _indexed_media(index: SplitIndex) -> Iterator[_Media]:
     for kind in MEDIA_KINDS:
-        counts: Counter[str] = Counter()
-        examples: list[Example] = []
-        if isinstance(train, PlannedSplit) and len(samples := train.index.notable_with(kind)):
-            index = train.index
-            for dataset, statistics in zip(index.datasets, index.statistics, strict=True):
-                counts += Counter({dataset.name: statistics.with_media[kind]})
-            places = [int(samples["media_tokens"].argmax()), *_spread(len(samples), _SAMPLES_OF_A_KIND)]
+        if len(samples := index.notable_with(kind)):
+            holders = index.datasets_with(kind)
+            counts = Counter({index.datasets[n].name: index.statistics[n].with_media[kind] for n in holders})
+            places, examples = [int(samples["media_tokens"].argmax()), *_spread(len(samples), _SAMPLES_OF_A_KIND)], []
             for key in keys_of(samples[np.unique(places)]):
                 dataset = index.datasets[key.dataset]
                 examples += _examples(dataset, [(key.row, result_or_error(dataset.source.read, key.row))], kind)
+            yield kind, counts, examples
+
+
+def _streamed_media(train: OpenSplit) -> Iterator[_Media]:
+    streamed = [(one, _some_rows(one)) for one in train.datasets]
+    for kind in MEDIA_KINDS:
+        counts, examples = Counter[str](), []
         for dataset, rows in streamed:
             if found := _examples(dataset, rows, kind):
                 counts[dataset.name] = len(found) * (1 if dataset.source.iterable else len(dataset.source) // len(rows))

@@ -197,6 +197,9 @@ class OpenSplit(ABC):
         """Return the shortest sample that has media of this kind, or the shortest of all, if that is known."""
         return None
 
+    def longest(self) -> SampleKey | None:
+        return None
+
     def outlook(self) -> list[str]:
         """Return some sentences on what a replanned run goes on with."""
         return []

@@ -75,8 +75,7 @@ class Reference:
 
     def prepare(self, module: LightningModule, run: Run, name: Split, borrow: Borrow) -> None:
         """Have the values of all of a split's pairs ready. All ranks must call this together."""
-        split = run.split(name)
-        assert isinstance(split, PlannedSplit)  # the settings refuse a stream of pairs
+        split = run.planned(name, "A reference")
         if name == "train" and (augmented := [one.name for one in split.datasets if one.source.spec.augment]):
             raise ConfigError(
                 f"Dataset {augmented[0]!r} has an augment, and the reference is computed once, so it would see other "

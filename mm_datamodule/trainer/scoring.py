@@ -24,9 +24,7 @@ from mm_datamodule.types.text import counted
 
 def score_rows(module: Any, run: Run, path: Path) -> None:
     """Write a line for each row that training may draw. All ranks must call this together, and the first one writes."""
-    train, trainer = run.split("train"), module.trainer
-    if not isinstance(train, PlannedSplit):
-        raise ConfigError('score needs the index, which batching="stream" does without. Give --data.batching pack.')
+    train, trainer = run.planned("train", "score"), module.trainer
     key = _key_of(module, train)
     file = on_all_ranks(lambda: _open(path, key, train) if trainer.is_global_zero else None, lambda _: {})
     left = gather(file and _rows_left(train, file))[0]
