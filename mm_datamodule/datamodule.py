@@ -15,7 +15,6 @@ from mm_datamodule.batching.loss_use import Objective
 from mm_datamodule.encoding.encoder import load_encoder
 from mm_datamodule.errors import UserError
 from mm_datamodule.index.cache import default_cache_dir
-from mm_datamodule.index.fitting import Overlong
 from mm_datamodule.loading.loader import LoaderFactory
 from mm_datamodule.loading.plain_loader import as_data_loader
 from mm_datamodule.migrations.data_state import held_out_in, migrate_state
@@ -42,6 +41,7 @@ from mm_datamodule.trainer.model_setup import ModelSetupCallback
 from mm_datamodule.trainer.preemption import PreemptionCallback
 from mm_datamodule.trainer.resume import ResumeCallback
 from mm_datamodule.types.budgets import ImageBudget, VideoBudget
+from mm_datamodule.types.overlong import Overlong
 
 _SPLIT_OF_STAGE: dict[str, Split] = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
@@ -69,7 +69,8 @@ class MultimodalDataModule(LightningDataModule):
         samples_per_epoch: The size of an epoch; by default the data's.
         shuffle: False gives every epoch the same order.
         balance_window: The steps within which micro-batches of like cost are put side by side.
-        overlong: What to do with a sample past max_length.
+        overlong: What to do with a row past max_length. Under "auto", a document goes on in further samples, and a
+            conversation ends after its last whole answer that fits. Under "window", a conversation goes on too.
         on_bad_sample: What to do with a row that cannot be used.
         max_bad_fraction: The share of a dataset's rows past which skipping them is fatal.
         on_changed_data: What to do on a resume if the data or the batch settings are not the checkpoint's: stop,
@@ -122,7 +123,7 @@ class MultimodalDataModule(LightningDataModule):
         samples_per_epoch: int | None = None,
         shuffle: bool = True,
         balance_window: int = 1,
-        overlong: Overlong = "truncate",
+        overlong: Overlong = "auto",
         on_bad_sample: Literal["skip", "raise"] = "skip",
         max_bad_fraction: float = 0.01,
         on_changed_data: Literal["raise", "restart", "continue"] = "raise",

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -17,11 +18,11 @@ from mm_datamodule.encoding.media.same_media import MediaMemory
 from mm_datamodule.encoding.options import EncodeOptions
 from mm_datamodule.encoding.text.prepared import PreparedText
 from mm_datamodule.encoding.text.tokenised import TokenisedText
-from mm_datamodule.encoding.text.tokens import NO_TOKENS, SHORT_TEXT, any_of
+from mm_datamodule.encoding.text.tokens import NO_TOKENS, SHORT_TEXT, Span, any_of
 from mm_datamodule.encoding.text.writer import TextWriter, TrainOn
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.types.budgets import ImageBudget
-from mm_datamodule.types.conversation import Conversation, MediaItem, MediaKind
+from mm_datamodule.types.conversation import Conversation, MediaItem, MediaKind, Message
 from mm_datamodule.types.layout import Content, Layout
 from mm_datamodule.types.notices import WEIGHTED
 from mm_datamodule.types.sample import IGNORED, EncodedMedia, Sample
@@ -33,6 +34,7 @@ class _Prepared(NamedTuple):
     written: PreparedText  # with the template's placeholders
     text: PreparedText  # with the media in their place
     items: list[PlannedItem]  # in the order of the text
+    conversation: Conversation | None = None  # under train_on="all", where the labels do not show the answers
 
 
 class ConversationEncoder:
@@ -47,6 +49,12 @@ class ConversationEncoder:
         self._kinds = {modality.placeholder: kind for kind, modality in modalities.items()}
         self._placeholder = any_of(self._kinds)
         self._box_format = cache(lambda own: own.overriding(family.box_format))
+
+    @cached_property
+    def needs_alternating_turns(self) -> bool:
+        """Whether the chat template refuses two questions in a row."""
+        turns = Message("user", ("a",)), Message("user", ("b",)), Message("assistant", ("c",))
+        return isinstance(self.measure([Conversation(turns)], EncodeOptions())[0], BadSampleError)
 
     def measure(self, conversations: Sequence[Conversation], options: EncodeOptions) -> list[Layout | BadSampleError]:
         """Return each conversation's layout, or its error.
@@ -83,7 +91,7 @@ class ConversationEncoder:
         prepared = self._prepare(conversation, options)
         tokens = self._tokenizer.encode_start(prepared.text.text, max_length, options.limits)
         layout = self._layout(prepared, tokens, options)
-        kept = layout.cut_length(max_length)
+        kept = layout.cut_length(max_length, whole_answers=options.divides)
         items = [
             self._load(item, options, memory, augment, place) if end <= kept else item
             for place, (item, (_, end, _)) in enumerate(zip(prepared.items, layout.media_spans, strict=True))
@@ -91,6 +99,7 @@ class ConversationEncoder:
         if any(loaded.view is not item.view for loaded, item in zip(items, prepared.items, strict=True)):
             # A video's text may give its frames' true times, provided that nothing which is kept moves.
             timed = self._insert_media(prepared.written, [item for item in items if not item.in_video])
+            timed = timed._replace(conversation=prepared.conversation)
             same_text = timed.text.text == prepared.text.text
             retokenised = (
                 tokens if same_text else self._tokenizer.encode_start(timed.text.text, max_length, options.limits)
@@ -111,7 +120,9 @@ class ConversationEncoder:
         layout = self._layout(prepared, tokens, options)
         return self._sample(prepared, tokens, layout, layout.length, options)
 
-    def _prepare(self, conversation: Conversation, options: EncodeOptions) -> _Prepared:
+    def _prepare(
+        self, conversation: Conversation, options: EncodeOptions, train_on: TrainOn | None = None
+    ) -> _Prepared:
         messages, whole = conversation.messages, conversation
         if options.prompt_only and not conversation.plain and messages and messages[-1].role == "assistant":
             conversation = replace(conversation, messages=messages[:-1])
@@ -125,7 +136,7 @@ class ConversationEncoder:
             write_objects = grounding.write
         written = self.writer.write(
             conversation,
-            self._train_on,
+            train_on or self._train_on,
             prompt=options.prompt_only,
             special_tokens=options.special_tokens,
             end_token=options.end_token,
@@ -133,7 +144,10 @@ class ConversationEncoder:
         )
         if written.weights or conversation.weight != 1:
             notices.append(WEIGHTED)
-        return self._insert_media(replace(written, notices=(*written.notices, *notices)) if notices else written, items)
+        if notices:
+            written = replace(written, notices=(*written.notices, *notices))
+        prepared = self._insert_media(written, items)
+        return prepared._replace(conversation=conversation) if self._train_on == "all" else prepared
 
     def plan_media(self, media: list[MediaItem], row: Conversation, options: EncodeOptions) -> list[PlannedItem]:
         """Plan a row's items. If its text gives places in pixels, its images keep the stock processor's size."""
@@ -197,6 +211,8 @@ class ConversationEncoder:
                 "the row has no token to train on. Media and a sample's first token are never labelled, so give it an "
                 "answer with text."
             )
+        if options.divides and length > options.max_length and prepared.conversation:
+            labels = self._parted_after_answers(labels, prepared.conversation, tokens, options)
         media = [(start, end, item.kind) for (start, end), item in zip(spans, prepared.items, strict=True)]
         bound, highest_id = tuple(self._family.bind_spans(media)), max(tokens.ids, default=0)
         layout = Layout(length, tuple(labels), bound, notices=prepared.text.notices, highest_id=highest_id)
@@ -206,6 +222,13 @@ class ConversationEncoder:
         items = prepared.items[: sum(end <= kept for _, end, _ in layout.media_spans)]
         identities = tuple(memory.identity(self.media, item, options) for item in items)
         return replace(layout, content=Content(prepared.text.input_ids(tokens, len(items), kept), identities))
+
+    def _parted_after_answers(
+        self, labels: list[Span], conversation: Conversation, tokens: TokenisedText, options: EncodeOptions
+    ) -> list[Span]:
+        """A sample may end where a label span does, and under train_on="all" one span runs through all the turns."""
+        ends = [end for _, end in self._prepare(conversation, options, "assistant").text.token_spans(tokens)[1]]
+        return [span for a, b in labels for span in pairwise([a, *(end for end in ends if a < end < b), b])]
 
     def _load(
         self,

@@ -1,13 +1,14 @@
 """Making one conversation for each answer, so that each is trained in the context that it has at inference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import TypeAlias
 
 from mm_datamodule.encoding.text.writer import is_trained
 from mm_datamodule.errors import BadSampleError
-from mm_datamodule.types.boxes import NAME_TAG, OBJECT_TAG
-from mm_datamodule.types.conversation import Conversation, Message
+from mm_datamodule.types.boxes import NAME_TAG, OBJECT_TAG, Objects
+from mm_datamodule.types.conversation import Conversation, MediaItem, Message
 from mm_datamodule.types.layout import FOLLOWS_MAX_LENGTH, Layout
 
 Measured: TypeAlias = list[Layout | BadSampleError]
@@ -20,9 +21,14 @@ def up_to_each_answer(conversation: Conversation) -> list[Conversation]:
     One with no such answer is returned as it is.
     """
     messages = conversation.messages
-    history = [replace(message, loss=False) if message.role == "assistant" else message for message in messages]
+    history = list(map(as_history, messages))
     places = [] if conversation.plain else [place for place, message in enumerate(messages) if is_trained(message)]
-    return [_with_messages(conversation, (*history[:place], messages[place])) for place in places] or [conversation]
+    samples = [with_messages(conversation, range(place + 1), (*history[:place], messages[place])) for place in places]
+    return samples or [conversation]
+
+
+def as_history(message: Message) -> Message:
+    return replace(message, loss=False) if message.role == "assistant" else message
 
 
 def measure_in_linear_time(
@@ -85,16 +91,27 @@ def _characters(*messages: Message) -> int:
     return sum(len(text) for message in messages for text in message.texts())
 
 
-def _with_messages(conversation: Conversation, messages: tuple[Message, ...]) -> Conversation:
-    start = replace(conversation, messages=messages)
+def with_messages(conversation: Conversation, places: Container[int], messages: tuple[Message, ...]) -> Conversation:
+    """Return the conversation with `messages` for its own at these places, and with only their names and boxes."""
     if (objects := conversation.objects) is None:
-        return start
-    tags = [tag[0] for message in start.messages for text in message.texts() for tag in OBJECT_TAG.finditer(text)]
-    names = tags.count(NAME_TAG)
-    boxes = objects.boxes[: len(tags) - names]
-    if any(box.image >= sum(item.kind == "image" for item in start.media) for box in boxes):
+        return replace(conversation, messages=messages)
+    all_names, all_boxes, all_images = iter(objects.names), iter(objects.boxes), count()
+    names, boxes, images = [], [], []
+    for place, message in enumerate(conversation.messages):
+        tags = [tag[0] for text in message.texts() for tag in OBJECT_TAG.finditer(text)]
+        own_names = [next(all_names) for tag in tags if tag == NAME_TAG]
+        own_boxes = [next(all_boxes) for tag in tags if tag != NAME_TAG]
+        own_images = [
+            next(all_images) for part in message.parts if isinstance(part, MediaItem) and part.kind == "image"
+        ]
+        if place in places:
+            names += own_names
+            boxes += own_boxes
+            images += own_images
+    if any(box.image not in images for box in boxes):
         raise BadSampleError(
-            f"a box in the first {len(messages)} messages is on an image that only a later message brings, so the "
-            "sample of that answer would lack the image. Move the image before the box."
+            "a box is on an image that only a later message brings, or an earlier one that its window leaves out, so "
+            "the sample of that answer would lack the image. Move the image to the first question."
         )
-    return replace(start, objects=replace(objects, names=objects.names[:names], boxes=boxes) if tags else None)
+    kept = Objects(tuple(names), tuple(replace(box, image=images.index(box.image)) for box in boxes))
+    return replace(conversation, messages=messages, objects=kept if names or boxes else None)

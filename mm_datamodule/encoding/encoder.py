@@ -12,6 +12,7 @@ from PIL.Image import Image
 
 from mm_datamodule.encoding.architecture import cost_model
 from mm_datamodule.encoding.conversations import ConversationEncoder
+from mm_datamodule.encoding.documents import Document, measure_pieces
 from mm_datamodule.encoding.each_answer import measure_in_linear_time, up_to_each_answer
 from mm_datamodule.encoding.families import Family, family_for
 from mm_datamodule.encoding.families.unlisted import Generic
@@ -23,13 +24,15 @@ from mm_datamodule.encoding.pretrained import load_processor_and_config
 from mm_datamodule.encoding.rules import BatchRules
 from mm_datamodule.encoding.text.tokens import backend_of
 from mm_datamodule.encoding.text.writer import TrainOn, with_last_answer_alone
-from mm_datamodule.encoding.tokenised_rows import read_tokenised
+from mm_datamodule.encoding.token_documents import is_document, piece_of, token_pieces
+from mm_datamodule.encoding.tokenised_rows import TokenisedPiece, read_tokenised
+from mm_datamodule.encoding.windows import Windows
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.media.video import VideoHeader
 from mm_datamodule.planning import CostModel
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.conversation import Conversation, EncodedRow, MediaItem, MediaKind, ParsedRow
-from mm_datamodule.types.layout import Layout
+from mm_datamodule.types.layout import Layout, Piece
 from mm_datamodule.types.sample import Sample
 
 __all__ = ["ENCODER_VERSION", "EncodeOptions", "Encoder", "load_encoder"]
@@ -129,12 +132,30 @@ class Encoder:
         measured: Iterator[Layout | BadSampleError] = iter(())
         if conversations:
             # Earlier images shrink when a later one comes, so that an answer may move forward by their budget.
-            reach = (options.max_length or options.exact_tokens) + (options.image.max_tokens or 0)
+            reach = options.max_length + (options.image.max_tokens or 0)
             measure = partial(self._conversations.measure, options=options)
             measured = iter(measure_in_linear_time(conversations, measure, reach))
         return [
             next(measured) if isinstance(row, Conversation) else self._measure_encoded(row, options) for row in rows
         ]
+
+    def divide(
+        self, row: ParsedRow, parts: Sequence[ParsedRow], layouts: list[Layout], options: EncodeOptions
+    ) -> list[Layout]:
+        """Return the layouts of a long row's pieces, or else those of its `parts`. Raises BadSampleError."""
+        if options.prompt_only or not self._is_divisible(row, layouts[0], options):
+            return layouts
+        length = max(layout.length for layout in layouts)
+        if options.divides and length > options.max_length:
+            layouts = self._measure_pieces(row, parts, layouts[0], options) or layouts
+        return [replace(layout, divisible_length=length) for layout in layouts]
+
+    def pieces(self, row: ParsedRow, pieces: Iterable[Piece]) -> Iterator[ParsedRow]:
+        """Yield what to encode for each of these pieces, which `divide` has found."""
+        if isinstance(row, Conversation):
+            return map((Document(row) if row.plain else Windows(row, self._conversations)).piece, pieces)
+        whole, _ = read_tokenised(row, self.rules, prompt=False)
+        return (TokenisedPiece({}, columns=row.columns, is_piece=True, sample=piece_of(whole, one)) for one in pieces)
 
     def encode(
         self,
@@ -150,7 +171,9 @@ class Encoder:
         """
         if isinstance(row, Conversation):
             return self._conversations.encode(row, options, max_length, memory, augment)
-        sample = read_tokenised(row, self.rules, prompt=options.prompt_only)[0].cut(max_length)
+        sample, _ = read_tokenised(row, self.rules, prompt=options.prompt_only)
+        if len(sample) > max_length:
+            sample = sample.cut(sample.layout().cut_length(max_length, whole_answers=options.divides))
         if augment and sample.media:
             raise ConfigError(f"The {augment.augment} cannot change a tokenised row's tensors. Remove `augment`.")
         return sample
@@ -203,6 +226,30 @@ class Encoder:
             raise ConfigError("The rows are not tokenised yet, so model_name_or_path or processor must be set.")
         self._family.check_supported()
         return ConversationEncoder(self._family, self.train_on)
+
+    def _is_divisible(self, row: ParsedRow, layout: Layout, options: EncodeOptions) -> bool:
+        """Whether the row gets other layouts once it is too long. Under train_on="all", only its label spans part."""
+        if not isinstance(row, Conversation):
+            return is_document(layout)
+        if row.others or row.reward is not None:
+            return False
+        if row.plain:
+            return len(row.messages) == 1 and not row.objects
+        return options.overlong == "window" or self.train_on == "all"
+
+    def _measure_pieces(
+        self, row: ParsedRow, parts: Sequence[ParsedRow], first: Layout, options: EncodeOptions
+    ) -> list[Layout]:
+        if not isinstance(row, Conversation):
+            places = token_pieces(first, options.max_length)
+            samples = zip(places, self.measure(list(self.pieces(row, places)), options), strict=True)
+            return [replace(one, piece=at, notices=first.notices) for at, one in samples if isinstance(one, Layout)]
+        if row.plain:
+            return measure_pieces(row, self._conversations, options)
+        if options.overlong != "window":
+            return []
+        conversations = [part for part in parts if isinstance(part, Conversation)]
+        return list(Windows(row, self._conversations).layouts(conversations, first.label_spans[0][0], options))
 
     def _measure_encoded(self, row: EncodedRow, options: EncodeOptions) -> Layout | BadSampleError:
         try:

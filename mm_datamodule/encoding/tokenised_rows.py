@@ -1,6 +1,6 @@
 """Makes a sample of a dataset's row that is already tokenised."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,8 +16,17 @@ from mm_datamodule.types.sample import IGNORED, Sample
 _FOR_THE_MODEL = frozenset(TOKEN_FIELDS).union(*MEDIA_FIELDS.values())
 
 
+@dataclass(frozen=True, kw_only=True)
+class TokenisedPiece(EncodedRow):
+    """One sample of a long tokenised row. It has been read already, so it has no fields."""
+
+    sample: Sample
+
+
 def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple[Sample, tuple[Notice, ...]]:
     """Return the row's sample and its notices. Masks are applied, and stay in the sample like any per-token field."""
+    if isinstance(row, TokenisedPiece):
+        return row.sample, ()
     fields = {name: value for name, value in row.fields.items() if name not in row.passed_on}
     masks = masks_in(fields)
     per_token: dict[str, Tensor] = {}

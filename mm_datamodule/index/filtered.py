@@ -1,5 +1,6 @@
 """Going through a dataset's index once for a run's settings, to get its usable samples and their statistics."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +22,7 @@ from mm_datamodule.mixture import RowSet
 from mm_datamodule.planning.groups import SAMPLE, CountingSort, Groups, Samples, SortedGroups, Sorting
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.counts import Mask
+from mm_datamodule.types.overlong import LengthLoss
 
 _BLOCK_ROWS = 1 << 16
 
@@ -106,6 +108,7 @@ class IndexedDataset:
                 key=self._key_of_bad_rows(derived),
             ),
             overlong_error=overlong_error,
+            loss=LengthLoss(**notes["loss"] | {"needs": Counter(dict(notes["loss"]["needs"]))}),
             notices=self.index.notices,
             totals=notes["totals"],
             with_media=notes["with_media"],

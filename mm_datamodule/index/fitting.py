@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,9 @@ from mm_datamodule.errors import DataError
 from mm_datamodule.index.measure import OpenDataset
 from mm_datamodule.index.numbers import MeasuredRow, Numbers, RowIndex
 from mm_datamodule.planning.arrays import Ints, ranges
-from mm_datamodule.types.layout import Layout, cut_lengths
+from mm_datamodule.types.layout import Layout, cut_lengths, whole_answer_lengths
+from mm_datamodule.types.overlong import Overlong, keeps_answers_whole
 
-Overlong: TypeAlias = Literal["truncate", "drop", "raise"]
 NO_LABEL = "none of its tokens is labelled."
 
 
@@ -37,6 +37,7 @@ class FittedGroups:
 
     shared: Numbers  # the tokens that it takes in a pack from the sample before it in its row
     shared_media: Numbers  # those of them that stand for media
+    needs: Ints  # the max_length under which its whole group would fit
     causes: dict[int, str]  # by row, why it is bad although each of its samples is sound
 
 
@@ -44,6 +45,7 @@ class FittedGroups:
 class FittedRows:
     """A source's rows and their samples. A row of which only some samples fit counts as cut."""
 
+    index: RowIndex
     # An entry for every row
     statuses: NDArray[np.uint8]
     uncut_lengths: Numbers  # of its longest sample
@@ -51,6 +53,7 @@ class FittedRows:
     counts: Numbers  # of its samples
     # An entry for every sample of the index
     rows: Numbers
+    within_bounds: NDArray[np.bool_]  # of the dataset's own
     usable: NDArray[np.bool_]
     lengths: Numbers
     label_tokens: Numbers
@@ -94,11 +97,12 @@ class LengthRules:
             return DataError(f"{describe(int(found[0]))}: {rows.groups.causes[int(found[0])]}")
         return DataError(
             f"{describe(int(found[0]))}: the sample has {rows.uncut_lengths[found[0]]:,} tokens, and max_length is "
-            f'{self.max_length}.\nRaise max_length, or set overlong="truncate" or "drop".'
+            f'{self.max_length}.\nRaise max_length, or set overlong="auto" or "drop".'
         )
 
     def lost_by_cut(self, length: int) -> str:
-        loss = "would break the prompt" if self.prompts else "leaves no label"
+        loss = "leaves no whole answer" if keeps_answers_whole(self.overlong) else "leaves no label"
+        loss = "would break the prompt" if self.prompts else loss
         cause = f"it has {length:,} tokens, and a cut to max_length={self.max_length} {loss}."
         return f"{cause} If images fill it, set image.max_tokens."
 
@@ -119,7 +123,11 @@ def fit_rows(index: RowIndex, count: int, rules: LengthRules) -> FittedRows:
     max_length, (shortest, longest) = rules.max_length, rules.bounds
     rows, uncut, _ = index.samples.T
     owners, starts, ends, kinds = index.media_spans.T
-    lengths = cut_lengths(uncut, owners, starts, ends, max_length)
+    whole_answers = keeps_answers_whole(rules.overlong) and not rules.prompts
+    if whole_answers:
+        lengths = whole_answer_lengths(uncut, index.label_spans, index.media_spans, max_length)
+    else:
+        lengths = cut_lengths(uncut, owners, starts, ends, max_length)
     labels = _tokens_kept(index.label_spans, lengths)
     kept = ends <= lengths[owners]
     media_kinds = np.zeros(len(rows), np.uint8)
@@ -133,9 +141,14 @@ def fit_rows(index: RowIndex, count: int, rules: LengthRules) -> FittedRows:
     else:
         statuses[labels == 0] = RowStatus.BAD
         statuses[too_long & (labels == 0)] = RowStatus.UNLABELLED
+    if whole_answers and len(index.alike):  # such a sample is judged as a whole, so it must keep all its answers
+        statuses[labels < _tokens_kept(index.label_spans, uncut)] = RowStatus.UNLABELLED
     if rules.overlong == "drop":
         statuses[too_long] = RowStatus.DROPPED
-    statuses[(uncut < shortest) | (uncut > longest)] = RowStatus.FILTERED
+    undivided = uncut.copy()
+    if len(index.pieces):
+        undivided[np.isin(rows, index.pieces[:, 0])] = index.pieces[:, 4]
+    statuses[(undivided < shortest) | (undivided > longest)] = RowStatus.FILTERED
     groups = _fit_groups(index, lengths, statuses, rules) if len(index.alike) else None
 
     starts = np.flatnonzero(np.diff(rows, prepend=-1))
@@ -146,17 +159,19 @@ def fit_rows(index: RowIndex, count: int, rules: LengthRules) -> FittedRows:
         return spread
 
     row_statuses = np.minimum.reduceat(statuses, starts)
-    row_statuses[
-        (row_statuses == RowStatus.WHOLE) & np.logical_or.reduceat(too_long & (statuses != RowStatus.FILTERED), starts)
-    ] = RowStatus.CUT
+    within_bounds = statuses != RowStatus.FILTERED
+    loses_some = np.logical_or.reduceat(within_bounds & (statuses != RowStatus.WHOLE), starts)
+    row_statuses[(row_statuses == RowStatus.WHOLE) & loses_some] = RowStatus.CUT
     row_statuses = by_row(row_statuses, RowStatus.FILTERED)
     row_statuses[list(index.causes)] = RowStatus.BAD
     return FittedRows(
+        index=index,
         statuses=row_statuses,
         uncut_lengths=by_row(np.maximum.reduceat(uncut, starts)),
         firsts=by_row(starts.astype(np.int32)),
         counts=by_row(np.diff(starts, append=len(rows)).astype(np.int32)),
         rows=rows.copy(),
+        within_bounds=within_bounds,
         usable=statuses <= RowStatus.CUT,
         lengths=lengths,
         label_tokens=labels,
@@ -172,7 +187,10 @@ def _fit_groups(index: RowIndex, lengths: Numbers, statuses: NDArray[np.uint8], 
     is_later = np.diff(rows, prepend=-1) == 0
     starts, shared = np.flatnonzero(~is_later), limits * is_later
     sizes = np.diff(starts, append=len(rows))
-    slots = np.add.reduceat(lengths - shared + rules.separator * (is_later & (shared == 0)), starts, dtype=np.int64)
+    extra = rules.separator * (is_later & (shared == 0)) - shared
+    slots, uncut_slots = (np.add.reduceat(own + extra, starts, dtype=np.int64) for own in (lengths, uncut))
+    side_by_side = -(-uncut_slots * rules.max_length // rules.group_slots) if rules.group_slots else 0
+    needs = np.repeat(np.maximum(np.maximum.reduceat(uncut, starts), side_by_side), sizes)
     joint = np.maximum.reduceat(statuses, starts)
     joint[np.logical_or.reduceat(statuses == RowStatus.FILTERED, starts)] = RowStatus.FILTERED
     alike, causes = np.maximum.reduceat(index.alike, starts), {}
@@ -190,7 +208,7 @@ def _fit_groups(index: RowIndex, lengths: Numbers, statuses: NDArray[np.uint8], 
         )
         joint[group] = RowStatus.DROPPED if rules.overlong == "drop" else RowStatus.UNLABELLED
     statuses[:] = np.repeat(joint, sizes)
-    return FittedGroups(shared=shared, shared_media=_tokens_kept(index.media_spans, shared), causes=causes)
+    return FittedGroups(shared=shared, shared_media=_tokens_kept(index.media_spans, shared), needs=needs, causes=causes)
 
 
 def _tokens_kept(spans: Numbers, lengths: Numbers) -> Numbers:

@@ -75,11 +75,36 @@ class OpenDataset:
         flat = [part for parts in split if isinstance(parts, list) for part in parts]
         measured = iter(self.encoder.measure(flat, self.options))
         return [
-            parts if isinstance(parts, BadSampleError) else _all_good(islice(measured, len(parts))) for parts in split
+            parts if isinstance(parts, BadSampleError) else self._divided(row, parts, islice(measured, len(parts)))
+            for row, parts in zip(rows, split, strict=True)
         ]
 
+    def _divided(
+        self, row: ParsedRow, parts: list[ParsedRow], measured: Iterable[Layout | BadSampleError]
+    ) -> list[Layout] | BadSampleError:
+        layouts = _all_good(measured)
+        try:
+            return (
+                layouts
+                if isinstance(layouts, BadSampleError)
+                else self.encoder.divide(row, parts, layouts, self.options)
+            )
+        except BadSampleError as error:
+            return error
+
+    def measured_parts(self, row: ParsedRow) -> list[tuple[ParsedRow, Layout]]:
+        """Return what to encode for each of a row's samples, with its layout. This needs no index."""
+        [layouts] = self.layouts([row])
+        if isinstance(layouts, BadSampleError):
+            raise layouts
+        pieces = [layout.piece for layout in layouts if layout.piece]
+        parts = self.encoder.pieces(row, pieces) if pieces else self.encoder.parts(row, self.options)
+        return list(zip(parts, layouts, strict=True))
+
     def part(self, row: ParsedRow, number: int) -> ParsedRow:
-        """Return what to encode for one of a row's samples."""
+        """Return what to encode for one of a row's samples. Of a row that is divided, give the piece itself."""
+        if row.is_piece:
+            return row
         if number >= len(parts := self.encoder.parts(row, self.options)):
             raise BadSampleError("it has changed since it was indexed, and now has fewer answers.")
         return parts[number]
@@ -113,8 +138,9 @@ class OpenDataset:
     def check_media_dir(self) -> None:
         """Stop at once, and not after the whole index, if rows from all over the dataset lack their media."""
         rows = self._spot_rows()
+        undivided = replace(self, options=replace(self.options, overlong="truncate"))  # which reads less of a long row
         with self._ahead(rows).in_use() as ahead:
-            measured, *_ = self._measure(rows, ahead, NoticeCounts())
+            measured, *_ = undivided._measure(rows, ahead, NoticeCounts())
         missing = [(row, error) for row, error, *_ in measured if isinstance(error, MissingMediaError)]
         found = any(one.identity.media and not isinstance(one.samples, BadSampleError) for one in measured)
         if missing and not found and len(missing) >= min(len(rows), _MISSING_FILES_THAT_SUGGEST_A_WRONG_FOLDER):
@@ -178,7 +204,5 @@ def notices_of(row: ParsedRow | None, layouts: Sequence[Layout] | BadSampleError
     """Return the parser's notices and the encoder's. A bad row has its cause, and needs none."""
     if row is None or isinstance(layouts, BadSampleError):
         return ()
-    notices = row.notices
-    for layout in layouts:
-        notices += layout.notices
+    notices = (*row.notices, *(notice for layout in layouts for notice in layout.notices))
     return notices if len(layouts) == 1 else tuple(dict.fromkeys(notices))

@@ -19,13 +19,13 @@ from mm_datamodule.types.conversation import MEDIA_KINDS
 from mm_datamodule.types.layout import Layout
 from mm_datamodule.types.notices import NoticeCounts
 
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 MOST = 2**31 - 1  # rows, and samples, of one dataset
 
 Numbers = NDArray[np.int32]
 Arrays = dict[str, NDArray[Any]]
 _BY_SAMPLE = ("label_spans", "media_spans", "prefix_hashes")
-_BY_ROW = ("identities", "media_ids")
+_BY_ROW = ("identities", "media_ids", "pieces")
 _FIELDS = ("samples", *_BY_SAMPLE, "alike", "unreadable", *_BY_ROW)
 
 
@@ -52,9 +52,12 @@ class RowIndex:
     unreadable: Numbers  # the bad rows whose media file may be mended while the row stays the same
     identities: Ids  # [rows, 4]: the row, and the first three fields of its `RowIdentity`
     media_ids: Ids  # [items, 2]: row, the fingerprint of one of its distinct media items
+    # [pieces, 5], one for each sample of a row that is divided: row, the fields of its `Piece`, the row's whole length
+    pieces: Numbers = field(default_factory=lambda: np.zeros((0, 5), np.int32))
     causes: Causes  # why each bad row is bad
     has_video: bool  # whether the numbers depend on the video budget
     highest_id: tuple[int, int] = (0, 0)  # of all its tokens, and a row that has it
+    divisible_length: int = 0  # the highest of its layouts'
     notices: NoticeCounts = field(default_factory=NoticeCounts)
 
     @classmethod
@@ -65,7 +68,8 @@ class RowIndex:
         hashed: list[tuple[int, SampleHashes]] = []
         identities: list[tuple[int, ...]] = []
         media_ids: list[tuple[int, int]] = []
-        errors, highest_id = {}, (0, 0)
+        pieces: list[tuple[int, ...]] = []
+        errors, highest_id, divisible_length = {}, (0, 0), 0
         for row, layouts, hashes, identity in sorted(measured, key=lambda one: one.number):
             identities.append((row, *identity[:3]))
             media_ids += [(row, item) for item in sorted(identity.media)]
@@ -76,6 +80,9 @@ class RowIndex:
             for part, layout in enumerate(layouts):
                 sample, highest_id = len(samples), max(highest_id, (layout.highest_id, row))
                 samples.append((row, layout.length, hashes[part].limit if hashes else 0))
+                divisible_length = max(divisible_length, layout.divisible_length)
+                if layout.piece:
+                    pieces.append((row, *layout.piece, layout.divisible_length))
                 labels += [(sample, start, end) for start, end in layout.label_spans]
                 media += [(sample, start, end, MEDIA_KINDS.index(kind)) for start, end, kind in layout.media_spans]
         return cls(
@@ -87,9 +94,11 @@ class RowIndex:
             unreadable=np.array([row for row, error in errors.items() if isinstance(error, MediaError)], np.int32),
             identities=np.array(identities, np.int64).reshape(-1, 4),
             media_ids=np.array(media_ids, np.int64).reshape(-1, 2),
+            pieces=np.array(pieces, np.int32).reshape(-1, 5),
             causes=Causes.of({row: str(error) for row, error in errors.items()}),
             has_video=has_video,
             highest_id=highest_id,
+            divisible_length=divisible_length,
         )
 
     @staticmethod
@@ -101,6 +110,7 @@ class RowIndex:
             **fields_of(_in_row_order(arrays)),
             has_video=any(part.has_video for part in parts),
             highest_id=max(part.highest_id for part in parts),
+            divisible_length=max(part.divisible_length for part in parts),
             notices=NoticeCounts.join(part.notices for part in parts),
         )
 
@@ -162,6 +172,12 @@ class RowIndex:
             ):
                 rows -= start
         return RowIndex(**fields_of(own), has_video=self.has_video, highest_id=self.highest_id)
+
+    def pieces_of(self, row: int) -> Numbers:
+        """Return the `Piece` of each of a row's samples, or none if the row is not divided."""
+        first, last = (bisect_left(self.pieces[:, 0], number) for number in (row, row + 1))
+        self._check("pieces", max(first - 1, 0), last + 1)
+        return self.pieces[first:last, 1:4]
 
     def without_unreadable(self) -> "RowIndex":
         kept = np.setdiff1d(self.causes.rows, self.unreadable).tolist()

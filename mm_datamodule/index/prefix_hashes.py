@@ -42,7 +42,7 @@ def hash_row(samples: Sequence[tuple[Layout, Content]], is_turn_token: NDArray[n
     digests = [_running_digests(layout, content) for layout, content in samples]
     # A branch must hold the token that predicts its first label.
     limits = [
-        _outside_media(min(layout.label_spans[0][0] - 1, len(own)), layout)
+        _outside_media(min(layout.label_spans[0][0] - 1, len(own)), layout) if layout.label_spans else 0
         for (layout, _), own in zip(samples, digests, strict=True)
     ]
     partings = [0]

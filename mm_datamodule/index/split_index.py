@@ -12,6 +12,7 @@ import numpy as np
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.filtered import FilteredIndex, IndexedDataset, RowFilter
 from mm_datamodule.index.fitting import RowStatus
+from mm_datamodule.index.piece_reader import PieceReader
 from mm_datamodule.index.selection import SelectedShare, Selection
 from mm_datamodule.index.statistics import holds
 from mm_datamodule.mixture import RowSet
@@ -62,6 +63,9 @@ class SplitIndex:
     def _filtered(self, dataset: int, rows: RowSet, preferred: Mask | None) -> FilteredIndex:
         indexed = self.indexed[dataset]
         return indexed.filtered(indexed.mask_of(replace(rows, preferred=preferred)), self.filters[dataset])
+
+    def piece_reader(self) -> PieceReader:
+        return PieceReader(self.datasets, [one.index for one in self.indexed])
 
     def keys_of(self, samples: Samples) -> list[SampleKey]:
         """Return the samples' keys with their rows' ids."""

@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from mm_datamodule.errors import DataError
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.fitting import FittedRows, RowStatus
+from mm_datamodule.index.length_loss import length_loss
 from mm_datamodule.index.numbers import Numbers
 from mm_datamodule.planning.groups import Samples
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
 from mm_datamodule.types.counts import Mask
 from mm_datamodule.types.notices import NoticeCounts
+from mm_datamodule.types.overlong import LengthLoss
 
 LOST = np.dtype([("row", "<i4"), ("status", "u1"), ("uncut_length", "<i4")])
 _LOST_AT_ONCE = 1 << 12
@@ -61,6 +63,7 @@ class Statistics:
     statuses: dict[RowStatus, int]  # of the distinct rows
     bad_rows: BadRows
     overlong_error: DataError | None  # what overlong="raise" has to say of the first row that is too long
+    loss: LengthLoss
     notices: NoticeCounts  # of all the dataset's rows, whether the mixture takes them or not
     # Of the usable samples, under the names of `weight_by` and "media_tokens". In "samples", a group counts as one.
     totals: dict[str, int]
@@ -83,6 +86,7 @@ class Counting:
         self._with_media = dict.fromkeys(MEDIA_KINDS, 0)
         self._largest_group = 1
         self._first_overlong: int | None = None
+        self._loss = LengthLoss()
         self._lost: list[NDArray[np.void]] = []
         self._notable: list[NDArray[np.void]] = []
 
@@ -95,6 +99,7 @@ class Counting:
         lost = np.zeros(len(bad := taken[statuses >= RowStatus.UNLABELLED]), LOST)
         lost["row"], lost["status"], lost["uncut_length"] = start + bad, fitted.statuses[bad], fitted.uncut_lengths[bad]
         self._lost.append(lost)
+        self._loss += length_loss(fitted, taken)
         self._totals["samples"] += len(samples) - int(samples["attached"].sum())
         self._largest_group = max(self._largest_group, 1 + int(samples["part"][samples["attached"]].max(initial=0)))
         for name, field in (("tokens", "length"), ("label_tokens",) * 2, ("media_tokens",) * 2):
@@ -111,6 +116,7 @@ class Counting:
             "with_media": self._with_media,
             "largest_group": self._largest_group,
             "first_overlong": self._first_overlong,
+            "loss": vars(self._loss) | {"needs": list(self._loss.needs.items())},
         }
 
     def arrays(self) -> dict[str, NDArray[Any]]:

@@ -24,6 +24,7 @@ class StoredIndex(RowIndex):
             **fields_of(file.arrays),
             has_video=notes["has_video"],
             highest_id=tuple(notes["highest_id"]),
+            divisible_length=notes["divisible_length"],
             notices=NoticeCounts((Notice(*notice), rows, first) for notice, rows, first in notes["notices"]),
             file=file,
         )
@@ -44,11 +45,12 @@ class Outline:
 
     def __init__(self, parts: Iterable[RowIndex]) -> None:
         self._counts: Counter[str] = Counter()
-        self.has_video, self._highest_id = False, (0, 0)
+        self.has_video, self._highest_id, self.divisible_length = False, (0, 0), 0
         for part in parts:
             self._counts.update({name: len(array) for name, array in part.arrays.items()})
             self.has_video |= part.has_video
             self._highest_id = max(self._highest_id, part.highest_id)
+            self.divisible_length = max(self.divisible_length, part.divisible_length)
         self.samples = self._counts["samples"]
 
     def write(self, file: BinaryIO, parts: Iterable[RowIndex]) -> None:
@@ -72,6 +74,7 @@ class Outline:
             {
                 "has_video": self.has_video,
                 "highest_id": list(self._highest_id),
+                "divisible_length": self.divisible_length,
                 # A notice may quote a row's lone surrogate, which JSON cannot hold.
                 "notices": [(list(map(printable, notice)), rows, first) for notice, rows, first in notices],
                 "digests": list(numbers.result()),

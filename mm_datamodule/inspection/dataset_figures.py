@@ -13,6 +13,7 @@ from mm_datamodule.inspection.display import abbreviated, one_line, row_location
 from mm_datamodule.inspection.overlap import count_duplicates
 from mm_datamodule.inspection.totals import Totals
 from mm_datamodule.run.planned_split import PlannedSplit
+from mm_datamodule.types.overlong import lost_shares
 from mm_datamodule.types.text import counted
 
 COLUMNS = ("Dataset", "Rows", "Repeats", "Samples", "Tokens", "Labels", "Media", "Share")
@@ -44,6 +45,8 @@ class DatasetFigures:
     in_evaluation: int | None = None  # left out, since the validation or test data has them too
     duplicates: int | None = None  # that equal an earlier row. They are trained like any other
     bad: int | None = None  # unusable
+    lost_labels: float | None = None  # the share of the rows' labels that is lost for their length
+    lost_media: float | None = None  # and of their media items
     causes: tuple[Cause, ...] = ()  # the commonest among the bad rows
     notices: tuple[Noticed, ...] = ()  # warnings and unread names, over all of the dataset's rows
     samples: int | None = None  # this and the figures below count the first epoch
@@ -79,6 +82,8 @@ class DatasetFigures:
             "equal to an earlier one": self.duplicates,
         }
         listed = ", ".join(f"{counted(count, 'row')} {status}" for status, count in statuses.items() if count)
+        if lost := lost_shares(self.lost_labels or 0, self.lost_media or 0):
+            listed += f". max_length loses {lost}."
         return listed and f"{one_line(self.name)}: {listed}"
 
     def bad_row_lines(self) -> list[str]:
@@ -122,6 +127,8 @@ def measure_datasets(split: PlannedSplit, totals: Totals) -> tuple[DatasetFigure
                 in_evaluation=statuses[RowStatus.IN_EVALUATION],
                 duplicates=count_duplicates(split, number),
                 bad=len(statistics.bad_rows),
+                lost_labels=statistics.loss.label_share,
+                lost_media=statistics.loss.media_share,
                 causes=_commonest_causes(statistics.bad_rows),
                 notices=noticed_in(dataset, statistics.notices),
                 samples=samples,

@@ -56,7 +56,7 @@ def _planned(train: PlannedSplit) -> Iterator[list[NamedSample]]:
     kinds = [int(np.bitwise_or.reduce(pack["media_kinds"])) for pack in left]
     datasets = [set(pack["dataset"].tolist()) for pack in left]
     seen_kinds, seen_datasets = 0, set[int]()
-    loader = SampleLoader(train.datasets, train.configured.length_rules("train").max_length)
+    loader = SampleLoader(train.datasets, train.index.piece_reader(), train.configured.length_rules("train").max_length)
     while left:
         best = max(
             range(len(left)), key=lambda at: ((kinds[at] & ~seen_kinds).bit_count(), not datasets[at] <= seen_datasets)
@@ -74,7 +74,7 @@ def _streamed(train: OpenSplit) -> Iterator[list[NamedSample]]:
         for number, row in islice(dataset.source.stream(0, 1), _CANDIDATES):
             if row is not None and not isinstance(row, BadSampleError):
                 with suppress(BadSampleError):
-                    for part in dataset.encoder.parts(row, dataset.options):
+                    for part, _ in dataset.measured_parts(row)[:_BUFFER]:
                         yield _named(train, dataset, number, part)
 
     settings = train.configured.plan_settings("train")

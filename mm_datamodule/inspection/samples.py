@@ -1,6 +1,6 @@
 """`show_sample`: one sample as the model sees it, with its labelled tokens marked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -25,12 +25,13 @@ from mm_datamodule.planning.settings import check_integer
 from mm_datamodule.run.configured_data import ConfiguredData
 from mm_datamodule.run.settings import Split
 from mm_datamodule.types.conversation import ParsedRow
+from mm_datamodule.types.layout import Layout
 from mm_datamodule.types.text import counted, printable
 
 _STATUSES = {
     RowStatus.FILTERED: "The dataset's min_length or max_length leaves this row out.",
     RowStatus.DROPPED: 'It is past max_length, so overlong="drop" leaves it out.',
-    RowStatus.UNLABELLED: "It counts as a bad row, since the cut to max_length leaves no label or breaks its prompt.",
+    RowStatus.UNLABELLED: "It counts as a bad row, since max_length leaves it no answer or breaks its prompt.",
 }
 SIDES = ("chosen", "rejected")
 _ONE_LEFT_OUT = "This sample is left out for its length."
@@ -136,8 +137,9 @@ def _show_row(
     parsed: ParsedRow,
     notes: tuple[str, ...] = (),
 ) -> ShownRow:
-    count = len(dataset.encoder.parts(parsed, dataset.options))
-    first, *later = (show_part(configured, split, dataset, number, parsed, part, notes) for part in range(count))
+    parts = dataset.measured_parts(parsed)
+    shown = (part for part, (_, layout) in enumerate(parts) if layout.label_spans or not layout.piece)
+    first, *later = (show_part(configured, split, dataset, number, parsed, parts, part, notes) for part in shown)
     row_id = id_as_text(dataset.identify(number, parsed).id)
     if dataset.has_groups:
         index = dataset.measure([number])
@@ -162,19 +164,20 @@ def show_part(
     dataset: OpenDataset,
     number: int,
     row: ParsedRow,
+    parts: Sequence[tuple[ParsedRow, Layout]],
     part: int,
     notes: tuple[str, ...],
 ) -> ShownSample:
-    """Return one of a row's samples."""
-    parsed, count = dataset.part(row, part), len(dataset.encoder.parts(row, dataset.options))
+    """Return one of a row's samples. One that is left out for its length is shown as far as `max_length`."""
+    if part >= len(parts):
+        raise BadSampleError("it has changed since it was indexed, and now has fewer samples.")
+    (parsed, whole), count = parts[part], len(parts)
     rules, longest_exact = configured.length_rules(split).for_dataset(dataset), dataset.options.exact_tokens
-    [whole] = dataset.encoder.measure([parsed], dataset.options)
-    if isinstance(whole, BadSampleError):
-        raise whole
-    sample = dataset.encoder.encode(parsed, dataset.options, rules.max_length)
-    stretches = tuple(stretches_of(sample, dataset.encoder))
     shown_anyway = replace(rules, overlong="truncate") if rules.overlong == "raise" else rules
     status = status_of(whole, shown_anyway, partial(dataset.describe, number))
+    options = dataset.options if status <= RowStatus.CUT else replace(dataset.options, overlong="truncate")
+    sample = dataset.encoder.encode(parsed, options, rules.max_length)
+    stretches = tuple(stretches_of(sample, dataset.encoder))
     if len(sample) < whole.length:
         notes += (f"Cut from {'about ' * (whole.length > longest_exact)}{whole.length:,} tokens.",)
     notes += tuple(one.text[0].upper() + one.text[1:] for one in notices_of(parsed, [whole]) if one.kind == "warning")

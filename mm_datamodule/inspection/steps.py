@@ -143,7 +143,8 @@ def show_step(
                 try:
                     parsed = read_row(dataset, key.row)
                     notes = (f"Earlier samples compute its first {key.shared:,} tokens.",) if key.shared else ()
-                    samples.append(show_part(run.configured, "train", dataset, key.row, parsed, key.part, notes))
+                    parts = dataset.measured_parts(parsed)
+                    samples.append(show_part(run.configured, "train", dataset, key.row, parsed, parts, key.part, notes))
                 except BadSampleError as error:
                     skipped = str(error)
             rows.append(

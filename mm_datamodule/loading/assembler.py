@@ -32,7 +32,9 @@ class Assembler:
         teach_num_items(self.encoder)
         self.places = {dataset.name: place for place, dataset in enumerate(self.datasets)}
         self.length_rules = split.configured.length_rules(split.name)
-        self._samples = SampleLoader(self.datasets, self.length_rules.max_length, split.settings.loss_mean, split.seed)
+        self._samples = SampleLoader(
+            self.datasets, split.piece_reader(), self.length_rules.max_length, split.settings.loss_mean, split.seed
+        )
         self._collator, self._budget = split.configured.collator(split.name), split.budget
         self._objective, self._has_weights = split.configured.objective(split.name), split.has_weights
         self._label_logits = split.configured.label_logits
@@ -116,7 +118,7 @@ class Assembler:
     def _fields(self, entry: LoadedSample) -> Mapping[str, Any]:
         """A row that came tokenised reaches the user's collator as it came, unless it was cut or masked."""
         row, max_length = entry.row, self.length_rules.max_length
-        if isinstance(row, EncodedRow) and np.shape(row.fields["input_ids"])[-1] <= max_length:
+        if isinstance(row, EncodedRow) and not row.is_piece and np.shape(row.fields["input_ids"])[-1] <= max_length:
             is_masked = any(name not in row.passed_on for name in masks_in(row.fields))
             if not is_masked:
                 return row.fields

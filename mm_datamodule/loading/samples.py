@@ -15,16 +15,28 @@ from mm_datamodule.encoding.media.same_media import MediaMemory
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.measure import OpenDataset
+from mm_datamodule.index.piece_reader import PieceReader
 from mm_datamodule.index.row_ids import id_as_text
 from mm_datamodule.planning.steps import SampleKey
 from mm_datamodule.sources.read_ahead import RowsAhead
 from mm_datamodule.types.conversation import MEDIA_KINDS, ParsedRow
+from mm_datamodule.types.layout import Layout
 from mm_datamodule.types.sample import EncodedMedia, Sample
 
 
 class WantedSample(NamedTuple):
     key: SampleKey
-    row: ParsedRow | None = None  # a stream has already read it
+    row: ParsedRow | None = None  # a stream has already read it; of a row that is divided, the sample's piece
+
+
+def with_row(
+    dataset: OpenDataset, keys: Sequence[SampleKey], row: ParsedRow, layouts: Sequence[Layout]
+) -> list[WantedSample]:
+    """Give the keys of a row's samples the row that has been read, or each its own piece of it."""
+    if not (places := [piece for key in keys if (piece := layouts[key.part].piece)]):
+        return [WantedSample(key, row) for key in keys]
+    row_id, pieces = keys[0].id or dataset.identify(keys[0].row, row).id, dataset.encoder.pieces(row, places)
+    return [WantedSample(key._replace(id=row_id), piece) for key, piece in zip(keys, pieces, strict=True)]
 
 
 class LoadedSample(NamedTuple):
@@ -38,6 +50,7 @@ class SampleLoader:
     """Reads and encodes the samples that keys name."""
 
     datasets: Sequence[OpenDataset]
+    pieces: PieceReader
     max_length: int
     loss_mean: LossMean = "token"
     seed: int = 0
@@ -65,7 +78,8 @@ class SampleLoader:
             return self._load_in_order(wanted, ahead, epoch)
 
     def _ahead(self, keys: Sequence[SampleKey]) -> RowsAhead:
-        return RowsAhead(((self.datasets[key.dataset].source, key.row) for key in keys), whole=MEDIA_KINDS)
+        rows = ((self.datasets[key.dataset].source, key.row) for key in keys if not self.pieces.holds(key))
+        return RowsAhead(rows, whole=MEDIA_KINDS)
 
     def _load_in_order(
         self, wanted: Sequence[WantedSample], ahead: RowsAhead, epoch: int | None
@@ -77,7 +91,7 @@ class SampleLoader:
         for (key, row), *others in self._groups(wanted):
             shared = min(key.shared, shareable)
             try:
-                row = row or ahead.read(self.datasets[key.dataset].source, key.row)
+                row = row or self.pieces.read(key, ahead.read)
                 first = self._encode(key, row, memory, epoch)
                 entries = [_sharing(first, loaded[-1], shared) if shared else first]
                 for key, _ in others:
@@ -103,7 +117,7 @@ class SampleLoader:
 
     def load(self, key: SampleKey) -> LoadedSample:
         with self._ahead([key]).in_use() as ahead:
-            return self._encode(key, ahead.read(self.datasets[key.dataset].source, key.row), None, None)
+            return self._encode(key, self.pieces.read(key, ahead.read), None, None)
 
     def _encode(
         self, key: SampleKey, row: ParsedRow | None, memory: MediaMemory | None, epoch: int | None

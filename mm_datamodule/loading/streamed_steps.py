@@ -1,7 +1,7 @@
 """Steps that are made on the fly. Each worker measures its own shard of the rows, and packs them from a buffer."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain, count, islice
 from typing import NamedTuple
 
+import numpy as np
 import torch.utils.data
 
 from mm_datamodule.batching.batch_info import BatchInfo
@@ -18,20 +19,23 @@ from mm_datamodule.batching.lockstep import rank_count, steps_in_lockstep
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError, UserError
 from mm_datamodule.index.bad_rows import BadRow, BadRowPolicy
 from mm_datamodule.index.fitting import NO_LABEL, RowStatus, fit_row
+from mm_datamodule.index.length_loss import length_loss
 from mm_datamodule.index.measure import notices_of
 from mm_datamodule.index.noticed import noticed_in
 from mm_datamodule.loading.assembler import Assembler
 from mm_datamodule.loading.batch_log import BatchLog
 from mm_datamodule.loading.micro_batch import MicroBatch
-from mm_datamodule.loading.samples import WantedSample
+from mm_datamodule.loading.samples import WantedSample, with_row
 from mm_datamodule.loading.workers import in_workers, raise_sent_errors
 from mm_datamodule.planning.steps import SampleKey
 from mm_datamodule.run.left_out import LeftOut, left_out_sentences
+from mm_datamodule.run.lost_labels import enforce_loss, report_loss
 from mm_datamodule.run.ranks import Ranks, gather, is_first_process
 from mm_datamodule.run.stream_progress import EpochStart, RankProgress, StreamProgress, WorkerProgress
 from mm_datamodule.run.stream_rows import RowStream, StreamedRow
 from mm_datamodule.run.streamed_split import StreamedSplit
 from mm_datamodule.types.notices import Notice, NoticeCounts
+from mm_datamodule.types.overlong import LengthLoss
 
 logger = logging.getLogger(__name__)
 _BUFFER_SIZE = 200
@@ -50,15 +54,20 @@ _NO_ROW = (
 _REPLAYED = MicroBatch({}, BatchInfo(samples=(), slots=0, cost=0.0))  # holds the place of a pack that was trained on
 
 
+_Losses = defaultdict[str, LengthLoss]  # by dataset
+
+
 class _Pack(NamedTuple):
     micro_batch: MicroBatch
     worker: int
     progress: WorkerProgress  # of that worker, once the pack is out of its buffer
+    losses: _Losses  # of the rows that the worker has read since its last pack
 
 
 class _End(NamedTuple):
     skipped: list[BadRow]  # after the worker's last pack
     left_out: Counter[RowStatus]  # in its whole pass
+    losses: _Losses
 
 
 @dataclass(kw_only=True)
@@ -81,6 +90,7 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | _End | UserError]):
     replayed: int  # how many of this rank's micro-batches from there on an earlier run has trained on
     met: dict[tuple[int, Notice], int] = field(init=False, default_factory=dict)  # by dataset, each notice's first row
     rows_left_out: Counter[RowStatus] = field(init=False, default_factory=Counter)
+    losses: _Losses = field(init=False, default_factory=lambda: defaultdict(LengthLoss))
     has_kept_a_row: bool = field(init=False, default=False)
 
     def __iter__(self) -> Iterator[_Pack | _End | UserError]:
@@ -97,9 +107,10 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | _End | UserError]):
                     unsent = islice(self.met.items(), notices_sent, None)
                     new = tuple((place, row, notice) for (place, notice), row in unsent)
                     sent, notices_sent = sent._replace(notices=new), len(self.met)
-                yield _Pack(sent, worker, progress)
+                losses, self.losses = self.losses, defaultdict(LengthLoss)
+                yield _Pack(sent, worker, progress, losses)
                 skipped.clear()
-            yield _End(skipped, self.rows_left_out)
+            yield _End(skipped, self.rows_left_out, self.losses)
         except UserError as error:
             yield error
 
@@ -157,10 +168,11 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | _End | UserError]):
         else:
             rules = self.assembler.length_rules.for_dataset(dataset)
             fitted = fit_row(layouts, rules, partial(dataset.describe, number))
+            self.losses[dataset.name] += length_loss(fitted, np.zeros(1, np.int32))
             if (status := fitted.statuses[0]) <= RowStatus.CUT:
                 sizes = enumerate(zip(fitted.lengths.tolist(), fitted.label_tokens.tolist(), strict=True))
                 keys = [SampleKey(place, number, length, labels, part, id=row_id) for part, (length, labels) in sizes]
-                return [WantedSample(key, row) for key in keys if fitted.usable[key.part]]
+                return with_row(dataset, [key for key in keys if fitted.usable[key.part]], row, layouts)
             if status == RowStatus.UNLABELLED:
                 skipped.append(BadRow.at(dataset, number, rules.lost_by_cut(fitted.uncut_lengths[0]), too_long=True))
             elif status == RowStatus.BAD:
@@ -209,7 +221,8 @@ class StreamedSteps:
         start, progress = epoch_start["step"], RankProgress([WorkerProgress()] * max(split.workers, 1))
         if shared := split.progress_at(epoch, first_step):
             start, progress = shared["step"], RankProgress.from_text(shared["ranks"][split.ranks.rank])
-        packs = self._packs(epoch_start, progress, (first_step - start) * accumulation, left_out)
+        losses: _Losses = defaultdict(LengthLoss)
+        packs = self._packs(epoch_start, progress, (first_step - start) * accumulation, left_out, losses)
         period = -(-_SHARE_PROGRESS_EVERY // accumulation)
         for step, (own, totals) in enumerate(steps_in_lockstep(packs, accumulation, self._label_totals), start):
             for _ in range(accumulation if step >= first_step else 0):
@@ -221,6 +234,16 @@ class StreamedSteps:
         by_rank = dict(gather((split.ranks.rank, left_out)))
         if (sentences := left_out_sentences(sum(by_rank.values(), Counter()))) and is_first_process():
             logger.warning("A pass over the %s data has ended. %s", split.name, " ".join(sentences))
+        self._judge_losses(losses, is_whole_pass=start == 0)
+
+    def _judge_losses(self, own: _Losses, *, is_whole_pass: bool) -> None:
+        """Add up what all ranks have lost in a pass. All must call this together."""
+        split = self._split
+        by_rank = dict(gather((split.ranks.rank, own)))
+        for dataset in split.datasets:
+            loss = LengthLoss.total(losses[dataset.name] for losses in by_rank.values())
+            enforce_loss(split, dataset.name, loss, so_far=not is_whole_pass)
+            report_loss(split, dataset.name, loss)
 
     def _label_totals(self, step: list[MicroBatch]) -> tuple[int, float]:
         """Return the number of labels in this rank's part of a step, and what they count for under `loss_mean`."""
@@ -253,9 +276,9 @@ class StreamedSteps:
             )
 
     def _packs(
-        self, start: EpochStart, progress: RankProgress, replayed: int, left_out: Counter[RowStatus]
+        self, start: EpochStart, progress: RankProgress, replayed: int, left_out: Counter[RowStatus], losses: _Losses
     ) -> Iterator[MicroBatch]:
-        """Yield this rank's packs from `progress` on, and move it along. Count the rows that are `left_out`."""
+        """Yield this rank's packs from `progress` on, and move it along. Add to `left_out` and `losses`."""
         split, epoch = self._split, start["epoch"]
         settings = split.configured.plan_settings(split.name)
         packer = _Packer(
@@ -274,6 +297,9 @@ class StreamedSteps:
         # A step is taken whole, so the workers must have the next one ready by the time that this one is trained.
         ahead = max(2, -(-split.accumulation // split.workers)) if split.workers else None
         for sent in raise_sent_errors(in_workers(packer, split, seed, prefetch_factor=ahead)):
+            for dataset, loss in sent.losses.items():
+                losses[dataset] += loss
+                enforce_loss(split, dataset, losses[dataset], so_far=True)
             if isinstance(sent, _Pack):
                 progress.workers[sent.worker] = sent.progress
                 progress.next_worker = (sent.worker + 1) % len(progress.workers)

@@ -23,6 +23,7 @@ from mm_datamodule.migrations.old_data import (
     OldData,
     steps_digest,
 )
+from mm_datamodule.migrations.overlong import changes_by_new_default
 from mm_datamodule.migrations.streams import entries_of_stream
 from mm_datamodule.run.comparison import LIMIT, describe
 from mm_datamodule.run.planned_split import PlannedSplit
@@ -45,7 +46,12 @@ def migrate_state(state: State, run: Run, checkpoint: State | None = None) -> St
         )
     if state[STATE_KEY] == STATE_VERSION:
         return state
-    train, old = run.split("train"), OldData(run.configured, state, (checkpoint or {}).get(LEFT_OUT_KEY, {}))
+    train, left_out, too_long = run.split("train"), (checkpoint or {}).get(LEFT_OUT_KEY, {}), []
+    if (state["settings"].get("overlong"), train.settings.overlong) == ("truncate", "auto"):
+        too_long = list(changes_by_new_default(OldData(run.configured, state, left_out)))
+        if not too_long:
+            state = {**state, "settings": state["settings"] | {"overlong": "auto"}}
+    old = OldData(run.configured, state, left_out)
     where = {name: state[name] for name in ("epoch", "step", "total_steps")}
     entries: dict[str, Any] = {"changed": True}
     is_stream = old.settings.batching == "stream"
@@ -61,7 +67,8 @@ def migrate_state(state: State, run: Run, checkpoint: State | None = None) -> St
                 ) from None
             entries = describe(train) | (sides if is_stream else _sides(old, train)) | {"known_changes": [str(error)]}
     settings = UNLESS_SAVED | state["settings"] | {LIMIT: entries.get("settings", {}).get(LIMIT)}
-    return {STATE_KEY: STATE_VERSION, **where, **entries, "settings": settings}
+    changes = [*too_long, *entries.get("known_changes", ())]
+    return {STATE_KEY: STATE_VERSION, **where, **entries, "settings": settings, "known_changes": changes}
 
 
 def held_out_in(state: State, run: Run) -> Progress:

@@ -145,6 +145,10 @@ class ConfiguredData:
                 f'train_on={encoder.train_on!r} is for objective="sft". Here, only the answers after the prompt are '
                 "labelled. Leave train_on out."
             )
+        if settings.overlong == "window" and encoder.train_on == "all":
+            raise ConfigError(
+                'overlong="window" repeats turns as context, and train_on="all" would train them again. Leave one out.'
+            )
         if spec.ranking and settings.objective == "sft" and split != "predict":
             raise ConfigError(f'Dataset {spec.name!r} has `ranking`, so it holds pairs. Set objective="preference".')
         if "rewards" in spec.columns and settings.objective != "rated" and split != "predict":
@@ -171,6 +175,7 @@ class ConfiguredData:
             end_token=spec.end_token,
             boxes=spec.boxes,
             exact_tokens=exact_tokens_for(settings.max_length, spec.min_length, spec.max_length),
-            max_length=settings.max_length,
+            max_length=self.length_rules(split).max_length,
+            overlong=settings.overlong,
         )
         return OpenDataset(source, encoder, options)

@@ -13,11 +13,13 @@ from mm_datamodule.index.derived import DerivedCache, is_stored
 from mm_datamodule.index.filtered import RowFilter
 from mm_datamodule.index.fitting import RowStatus
 from mm_datamodule.index.noticed import noticed_in
+from mm_datamodule.index.piece_reader import PieceReader
 from mm_datamodule.index.split_index import SplitIndex
 from mm_datamodule.model.trees import check_shareable
 from mm_datamodule.planning import PlanSettings
 from mm_datamodule.planning.groups import Sorting
 from mm_datamodule.planning.steps import SampleKey, keys_of
+from mm_datamodule.run.lost_labels import enforce_loss, report_loss
 from mm_datamodule.run.plan import Plan
 from mm_datamodule.run.plans import Plans
 from mm_datamodule.run.progress import Progress
@@ -30,6 +32,7 @@ from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
 from mm_datamodule.types.notices import WEIGHTED
 
+_BAD_ROWS_TRIED = 8  # for an example of one that is too long
 PADDED_INSTEAD = (
     'This model cannot take a row\'s answers as a tree, so they are padded, as with batching="bucket". That multiplies '
     "a micro-batch's slots by the number of answers."
@@ -85,6 +88,9 @@ class PlannedSplit(OpenSplit):
         if self.shares_prefixes:
             yield partial(check_shareable, self.configured.encoder)
         yield self.index.refuse_overlong
+        for dataset, statistics in zip(self.datasets, self.index.statistics, strict=True):
+            example = next((str(row) for row in statistics.bad_rows[:_BAD_ROWS_TRIED] if row.too_long), "")
+            yield partial(enforce_loss, self, dataset.name, statistics.loss, example=example)
         for statistics in self.index.statistics:
             yield partial(policy.enforce, statistics.bad_rows, len(statistics.bad_rows), statistics.rows, report)
         yield lambda: self.trained_steps
@@ -103,6 +109,8 @@ class PlannedSplit(OpenSplit):
         super().check()
         if reporting:
             log_summary([one.bad_rows for one in self.index.statistics], self.report)
+        for dataset, statistics in zip(self.datasets, self.index.statistics, strict=True):
+            report_loss(self, dataset.name, statistics.loss)
         return self
 
     def say_notices(self, quietly: Callable[[str], None]) -> None:
@@ -111,6 +119,9 @@ class PlannedSplit(OpenSplit):
 
     def rows_without_sample(self) -> list[BadRow]:
         return list(self.index.rows_without_sample())
+
+    def piece_reader(self) -> PieceReader:
+        return self.index.piece_reader()
 
     def shortest(self, kind: MediaKind | None) -> SampleKey | None:
         return self.index.shortest(kind)

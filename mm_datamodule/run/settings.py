@@ -11,12 +11,12 @@ from mm_datamodule.batching.divisors import LossMean
 from mm_datamodule.batching.loss_use import Objective
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.bad_rows import BadRowPolicy
-from mm_datamodule.index.fitting import Overlong
 from mm_datamodule.mixture.values import as_number
 from mm_datamodule.planning.settings import WeightBy
 from mm_datamodule.standalone.groups import calculate_num_micro_batches
 from mm_datamodule.types.budgets import ImageBudget, VideoBudget
 from mm_datamodule.types.checks import is_number
+from mm_datamodule.types.overlong import Overlong
 
 Batching: TypeAlias = Literal["pack", "pad", "bucket", "stream"]
 Split: TypeAlias = Literal["train", "val", "test", "predict"]

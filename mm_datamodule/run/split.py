@@ -13,6 +13,7 @@ from mm_datamodule.index.build import build_index
 from mm_datamodule.index.cache import report_path
 from mm_datamodule.index.filtered import IndexedDataset
 from mm_datamodule.index.hold_out import hold_out
+from mm_datamodule.index.piece_reader import PieceReader
 from mm_datamodule.index.selection import Part, Selection
 from mm_datamodule.index.workers import usable_cores
 from mm_datamodule.planning.steps import SampleKey
@@ -199,6 +200,9 @@ class OpenSplit(ABC):
 
     def longest(self) -> SampleKey | None:
         return None
+
+    def piece_reader(self) -> PieceReader:
+        return PieceReader(self.datasets)
 
     def outlook(self) -> list[str]:
         """Return some sentences on what a replanned run goes on with."""

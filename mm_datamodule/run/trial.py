@@ -22,9 +22,10 @@ def try_mixed_batch(index: SplitIndex, encoder: Encoder, *, batched: bool) -> No
         for key in keys:
             dataset = index.datasets[key.dataset]
             with suppress(BadSampleError):  # the loader deals with it, as on_bad_sample says
-                if (row := dataset.source.read(key.row)) is not None:
+                if (row := reader.read(key)) is not None:
                     encoder.encode(dataset.part(row, key.part), dataset.options, key.length)
 
+    reader = index.piece_reader()
     keys = list(dict.fromkeys(unlike_samples(index)))
     for batch in [keys] if batched else [[key] for key in keys]:
         encoder.try_media(partial(encode, batch))

@@ -1,54 +1,55 @@
-"""What the packing wrapper does with a sample that is too long."""
+"""What the packing wrapper does with a sample that is too long. The rules are the DataModule's for tokenised rows."""
 
-import warnings
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+import torch.distributed as dist
 
+from mm_datamodule.batching.lockstep import rank_count
+from mm_datamodule.encoding.token_documents import is_document, piece_of, token_pieces
 from mm_datamodule.errors import DataError
+from mm_datamodule.types.overlong import LengthLoss, LossPolicy, Overlong
 from mm_datamodule.types.sample import Sample
 
-Overlong: TypeAlias = Literal["auto", "truncate", "drop", "raise"]
-_MOST_LOST = 0.01  # of the labels
-_ENOUGH_CUTS = 20  # so that a few long samples near the start do not stop the run
+_SUBJECT = "The loader's samples"
+_OTHER_WAYS = 'To accept the loss, set overlong="truncate" or "drop".'
 
 
-@dataclass
 class LengthLimit:
-    max_length: int
-    overlong: Overlong
-    _labels: int = 0
-    _lost_labels: int = 0
-    _cuts: int = 0
-
-    def fit(self, sample: Sample) -> Sample | None:
-        """Return the sample at a length that fits, or None if it is dropped."""
-        self._labels += sample.label_tokens
-        if len(sample) <= self.max_length:
-            return sample
-        if self.overlong == "raise":
-            raise DataError(
-                f"A sample has {len(sample):,} tokens, and max_length is {self.max_length:,}. Raise max_length, or set "
-                'overlong to "truncate" or "drop".'
-            )
-        if self.overlong == "drop":
-            return None
-        cut = sample.cut(self.max_length)
-        self._count_cut(sample.label_tokens - cut.label_tokens)
-        if cut.label_tokens:
-            return cut
-        warnings.warn(
-            f"Cutting to {self.max_length} tokens, with media kept whole, leaves some samples with no label. They are "
-            "dropped, and counted in dropped_samples. Raise max_length to keep them.",
-            stacklevel=1,
+    def __init__(self, max_length: int, overlong: Overlong, pad_to_multiple_of: int) -> None:
+        self._max_length, self._overlong, self._loss = max_length, overlong, LengthLoss()
+        self._policy = LossPolicy(
+            overlong=overlong, max_length=max_length, pad_to_multiple_of=pad_to_multiple_of, other_ways=_OTHER_WAYS
         )
-        return None
 
-    def _count_cut(self, lost_labels: int) -> None:
-        self._cuts += 1
-        self._lost_labels += lost_labels
-        if self.overlong == "auto" and self._cuts >= _ENOUGH_CUTS and self._lost_labels > _MOST_LOST * self._labels:
+    def fit(self, sample: Sample) -> list[Sample]:
+        """Return the sample at a length that fits, or its pieces, or nothing if it is dropped."""
+        self._loss.labels += sample.label_tokens
+        self._loss.media += len(sample.media)
+        if len(sample) <= self._max_length:
+            return [sample]
+        if self._overlong == "raise":
             raise DataError(
-                f"Cutting {self._cuts:,} samples to max_length={self.max_length} has lost "
-                f"{self._lost_labels / self._labels:.1%} of the labels so far. Raise max_length, or accept the loss "
-                'with overlong="truncate".'
+                f"A sample has {len(sample):,} tokens, and max_length is {self._max_length:,}. Raise max_length, or "
+                'set overlong to "auto" or "drop".'
             )
+        if self._overlong == "drop":
+            return []
+        layout, is_auto = sample.layout(), self._overlong == "auto"
+        places = token_pieces(layout, self._max_length) if is_auto and is_document(layout) else []
+        length = layout.cut_length(self._max_length, whole_answers=is_auto)
+        fitted = [piece_of(sample, place) for place in places] or [sample.cut(length)]
+        fitted = [one for one in fitted if one.label_tokens]
+        spans = () if places else zip(layout.label_spans, layout.answer_ends(), strict=True)
+        lost = [(need, end - start) for (start, end), need in spans if need > length]
+        for need, labels in lost:
+            self._loss.needs[need] += labels
+            self._loss.lost_labels += labels
+        self._loss.rows += bool(lost)
+        self._loss.lost_media += len(sample.media) - sum(len(one.media) for one in fitted)
+        self._policy.enforce(_SUBJECT, self._loss, so_far=True)
+        return fitted
+
+    def end_pass(self, group: "dist.ProcessGroup | None") -> None:
+        """Judge all that the ranks have met. All must call this together."""
+        losses = [self._loss] * rank_count(group)
+        if len(losses) > 1:
+            dist.all_gather_object(losses, self._loss, group)
+        self._policy.enforce(_SUBJECT, LengthLoss.total(losses))

@@ -20,10 +20,11 @@ from mm_datamodule.batching.collators import (
 from mm_datamodule.encoding.fields import GRIDS
 from mm_datamodule.errors import ConfigError, DataError
 from mm_datamodule.standalone.fillers import FillerSamples
-from mm_datamodule.standalone.overlong import LengthLimit, Overlong
+from mm_datamodule.standalone.overlong import LengthLimit
 from mm_datamodule.standalone.sharding import own_items
 from mm_datamodule.standalone.unbatching import is_batch, take_apart
 from mm_datamodule.types.conversation import MEDIA_KINDS, MediaKind
+from mm_datamodule.types.overlong import Overlong
 from mm_datamodule.types.sample import IGNORED, Sample
 
 _BATCH_FIELDS = "mm_datamodule.batch_fields"  # in a sample's extras: what its batch held for no one sample
@@ -41,8 +42,9 @@ class PackingDataLoader:
         drop_last: Drop the last pack if it is not full.
         vision_layout: "TND" joins all items' patches flat. "stacked" gives `[items, patches, features]`.
         consumed_samples: Where the attribute of that name counts on from. No sample is skipped.
-        overlong: What happens to a sample longer than `max_length`. A cut never splits a media item. "auto" cuts
-            as "truncate" does, but stops if that loses more than 1% of the labels.
+        overlong: What happens to a sample longer than `max_length`. A cut never splits a media item. Under "auto",
+            a document goes on in further samples, and a conversation ends after its last whole answer that fits. If
+            that loses more than 1% of the labels, the run stops.
         model: A model's name or path, for what its family needs.
         media_token_ids: Each kind's placeholder, where neither `model` nor `mm_token_type_ids` shows it.
         token_fields: Your own fields with an entry per token.
@@ -72,7 +74,9 @@ class PackingDataLoader:
     ) -> None:
         require_positive(max_length=max_length, micro_batch_size=micro_batch_size, buffer_size=buffer_size)
         _require_one_of("vision_layout", vision_layout, ("TND", "stacked"))
-        _require_one_of("overlong", overlong, get_args(Overlong))
+        _require_one_of(
+            "overlong", overlong, [one for one in get_args(Overlong) if one != "window"]
+        )  # no turns are known
         for kind in media_token_ids or ():
             _require_one_of("A key of media_token_ids", kind, MEDIA_KINDS)
         if isinstance(consumed_samples, bool) or not isinstance(consumed_samples, int) or consumed_samples < 0:
@@ -86,7 +90,7 @@ class PackingDataLoader:
         if pad_to_multiple_of > budget:
             raise ConfigError(f"pad_to_multiple_of={pad_to_multiple_of} is more than a pack's {budget} tokens.")
         self._buffer = PackBuffer(budget - budget % pad_to_multiple_of, buffer_size, self._collator.rules.separator)
-        self._limit = LengthLimit(min(max_length, self._buffer.capacity), overlong)
+        self._limit = LengthLimit(min(max_length, self._buffer.capacity), overlong, pad_to_multiple_of)
         self._drop_last = drop_last
         self._vision_layout = vision_layout
         self._sample_fields = field_names(sample_fields)
@@ -107,12 +111,13 @@ class PackingDataLoader:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         items = own_items(self.loader, self._samples_in, self._group)
-        fitted = (self._fit(sample) for item in items for sample in self._samples_in(item))
-        packs = self._pack(self._admit(sample) for sample in fitted if sample is not None)
+        fitted = (one for item in items for sample in self._samples_in(item) for one in self._fit(sample))
+        packs = self._pack(map(self._admit, fitted))
         for pack, fillers in self._fillers.in_lockstep(packs):
             batch = self._collate([*pack, *fillers])
             self.consumed_samples += len(pack)
             yield batch
+        self._limit.end_pass(self._group)
 
     def _samples_in(self, item: Any) -> Iterator[Sample]:
         collator = self._collator
@@ -122,10 +127,9 @@ class PackingDataLoader:
         shared.pop("num_items_in_batch", None)  # it counted another batch's labels
         return (collator.adopt(row | {_BATCH_FIELDS: shared}) for row in rows)
 
-    def _fit(self, sample: Sample) -> Sample | None:
-        """Return the sample at a length that fits, or None if it is dropped."""
+    def _fit(self, sample: Sample) -> list[Sample]:
         fitted = self._limit.fit(sample)
-        self.dropped_samples += fitted is None
+        self.dropped_samples += not fitted
         return fitted
 
     def _admit(self, sample: Sample) -> Sample:

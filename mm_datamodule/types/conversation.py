@@ -107,6 +107,9 @@ class Conversation:
     accepted: tuple[str, ...] = field(default=(), compare=False)  # all the right last answers, if the row lists several
     # The values of the columns that the dataset's `keep` and `group_by` name. They are not trained on.
     columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    is_piece: bool = field(default=False, repr=False)  # it is one sample of a long row
+    # In a piece after which its document goes on: any text that is tokenised with it, and then left out.
+    following: str | None = field(default=None, repr=False)
 
     @property
     def media(self) -> list[MediaItem]:
@@ -128,6 +131,7 @@ class EncodedRow:
     weight: float = 1.0  # multiplies the loss of all its labels
     passed_on: tuple[str, ...] = ()  # fields that `ignore` names: they reach the batch, and are not applied
     columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # as in `Conversation`
+    is_piece: bool = field(default=False, repr=False)
 
 
 ParsedRow: TypeAlias = Conversation | EncodedRow

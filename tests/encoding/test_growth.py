@@ -129,7 +129,13 @@ def test_encoding_with_a_cut_equals_cutting_the_whole(family):
 def test_media_that_the_cut_removes_are_not_decoded(tmp_path, monkeypatch):
     write_image(tmp_path / "a.png", 112, 112)
     turn = rows.chat("what?", "a cat", ["a.png"])
-    data = data_of(tmp_path, tiny.build("qwen2_vl")[1], [{key: value * 100 for key, value in turn.items()}], 100)
+    data = data_of(
+        tmp_path,
+        tiny.build("qwen2_vl")[1],
+        [{key: value * 100 for key, value in turn.items()}],
+        100,
+        {"max_bad_fraction": 1},
+    )
     decoded = spy(monkeypatch, media, "load_image", lambda *_: 1)
     assert len(first_batch(data)["image_grid_thw"]) == len(decoded) == 2
 
@@ -141,7 +147,7 @@ def words(count):
 def test_a_huge_row_is_tokenised_only_as_far_as_needed(tmp_path, monkeypatch):
     tokenizer, text = encoder_of("qwen2").processor, words(1000) * 1000
     read = spy(monkeypatch, TextTokenizer, "encode", lambda _, texts: sum(map(len, texts)))
-    batch = first_batch(data_of(tmp_path, tokenizer, [{"text": text}], 500))
+    batch = first_batch(data_of(tmp_path, tokenizer, [{"text": text}], 500, {"overlong": "truncate"}))
     assert max(read) < len(text) / 10
     assert batch["input_ids"][0].tolist() == tokenizer(text[:9000], split_special_tokens=True).input_ids[:500]
 

@@ -69,7 +69,7 @@ def test_weights_for_each_token_are_applied(tmp_path, name):
 
 
 def rows_with_fields():
-    """The box is as long as the first row, by chance. The second row is padded, and the third is cut."""
+    """The box is as long as the first row, by chance. The second row is padded, and the third is divided."""
     rows = [{"input_ids": list(range(10 * n, 10 * n + length))} for n, length in ((1, 4), (2, 5), (3, 9))]
     rows[1]["attention_mask"] = [0, 0, 1, 1, 1]
     return [row | {"log_probs": [-token / 2 for token in row["input_ids"]], "box": [1, 2, 3, 4]} for row in rows]
@@ -77,11 +77,11 @@ def rows_with_fields():
 
 @pytest.mark.parametrize("batching", ["pack", "pad", "stream"])
 def test_per_token_fields_are_cut_and_packed_with_the_tokens(tmp_path, batching):
-    data = data_of(tmp_path, None, rows_with_fields(), 7, {"batching": batching, "micro_batch_size": 3})
+    data = data_of(tmp_path, None, rows_with_fields(), 7, {"batching": batching, "micro_batch_size": 4})
     batch = first_batch(data)
-    assert int((batch["input_ids"] > 0).sum()) == 4 + 3 + 7
+    assert int((batch["input_ids"] > 0).sum()) == 4 + 3 + 7 + 3
     assert batch["log_probs"].equal(-batch["input_ids"] / 2)
-    assert batch["box"] == [[1, 2, 3, 4]] * 3
+    assert batch["box"] == [[1, 2, 3, 4]] * 4
 
 
 def test_only_the_lists_that_do_not_go_with_the_tokens_are_unread(tmp_path, caplog):
@@ -102,7 +102,7 @@ def test_an_iterable_datasets_first_row_tells_its_per_token_fields():
         MultimodalDataModule(mixture="a", registry={"datasets": {"a": {"dataset": Rows()}}}, **settings)
     )
     assert batch["log_probs"].equal(-batch["input_ids"] / 2)
-    assert len(batch["box"]) == 3
+    assert len(batch["box"]) == 4
 
 
 @pytest.mark.parametrize("name", ["log_probs", "response_mask"])

@@ -98,13 +98,17 @@ def test_overlong_rows_are_cut_dropped_or_refused(tmp_path):
     rows = numbered_rows(range(50))
     path = write_rows(tmp_path / "rows.jsonl", rows)
     labelled = [number for number, row in enumerate(rows) if max(row["labels"][:12]) > 0]
-    cut = list(data_of(path, max_length=12, max_bad_fraction=1, batching="pad", shuffle=False).train_dataloader())
+    cut = list(
+        data_of(
+            path, max_length=12, overlong="truncate", max_bad_fraction=1, batching="pad", shuffle=False
+        ).train_dataloader()
+    )
     assert [batch["labels"][0].tolist() for batch in cut] == [rows[number]["labels"][:12] for number in labelled]
     assert [batch["num_items_in_batch"] for batch in cut] == [(batch["labels"] > 0).sum() for batch in cut]
     dropped = list(data_of(path, max_length=12, overlong="drop").train_dataloader())
     assert sorted(ids_in(dropped)) == [number for number, row in enumerate(rows) if len(row["labels"]) <= 12]
     with pytest.raises(DataError, match=rf"(?s){50 - len(labelled)} of 50 rows.*leaves no label.*Raise max_length"):
-        data_of(path, max_length=12).setup("fit")
+        data_of(path, max_length=12, overlong="truncate").setup("fit")
     with pytest.raises(DataError, match=r"rows.jsonl, row \d+: the sample has \d+ tokens, and max_length is 12"):
         data_of(path, max_length=12, overlong="raise").setup("fit")
 
@@ -115,7 +119,7 @@ def test_a_cut_takes_a_whole_image_with_its_pixels(tmp_path, tiny_model):
     rows = write_rows(tmp_path / "rows.jsonl", [{"messages": turns, "images": ["a.png", "a.png"]}])
     [whole] = data_of(rows, tiny_model("qwen2_vl")).train_dataloader()
     places = whole["mm_token_type_ids"][0].nonzero()[:, 0]
-    [cut] = data_of(rows, tiny_model("qwen2_vl"), max_length=int(places[-1])).train_dataloader()
+    [cut] = data_of(rows, tiny_model("qwen2_vl"), max_length=int(places[-1]), overlong="truncate").train_dataloader()
     assert cut["input_ids"][0].tolist() == whole["input_ids"][0, : places[16] - 1].tolist()
     assert (len(cut["image_grid_thw"]), len(cut["pixel_values"])) == (1, 64)
 

@@ -16,7 +16,9 @@ from mm_datamodule.mixture.spec import DatasetSpec
 @pytest.mark.parametrize("options", [{}, {"workload": "vlm", "by_length": True, "bad_every": 7}])
 def test_the_benchmarks_synthetic_index_is_the_one_that_measuring_gives(tmp_path, monkeypatch, options):
     registry = {"a": synthetic_index.dataset(60, **options)}
-    module = MultimodalDataModule(registry=registry, mixture="a", max_length=4096, num_workers=0, max_bad_fraction=0.2)
+    module = MultimodalDataModule(
+        registry=registry, mixture="a", max_length=4096, overlong="truncate", num_workers=0, max_bad_fraction=0.2
+    )
     synthetic_index.write_index(module)
     [dataset] = synthetic_index.open_datasets(module)
     measured = dataset.measure(range(60))

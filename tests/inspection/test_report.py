@@ -74,7 +74,7 @@ def test_rows_that_are_cut_or_bad_are_counted_with_their_causes(tmp_path):
     fine, long = {"input_ids": [5] * 4}, {"input_ids": [5] * 20}
     late = [{"input_ids": [5] * (n + 1), "labels": [-100] * n + [5]} for n in (10, 11, 12)]
     path = write_rows(tmp_path / "rows.jsonl", [fine, long, long, *late, {"nothing": 1}])
-    report = inspect_data(MultimodalDataModule(mixture=path, max_length=8))
+    report = inspect_data(MultimodalDataModule(mixture=path, max_length=8, overlong="truncate"))
     [rows] = report.datasets
     assert (rows.rows, rows.samples, rows.cut, rows.bad) == (7, 3, 2, 4)
     assert [(cause.rows, cause.row) for cause in rows.causes] == [(3, 4), (1, 7)]

@@ -59,7 +59,8 @@ def parts(tmp_path):
 
 def test_a_row_is_found_by_its_file_and_line(parts):
     assert "7 8⟦ 9⟧" in repr(show_sample(parts(), 1, dataset="both", file="two.jsonl"))
-    assert "Cut from 6 tokens.\n3⟦ 4 5 6⟧" in repr(show_sample(parts(), 3, dataset="both", file="one.jsonl"))
+    cut = show_sample(parts(overlong="truncate"), 3, dataset="both", file="one.jsonl")
+    assert "Cut from 6 tokens.\n3⟦ 4 5 6⟧" in repr(cut)
     assert "leaves it out" in repr(show_sample(parts(overlong="drop"), 3, dataset="both", file="one.jsonl"))
     assert show_sample(parts(mixture="both", val_mixture="last"), dataset="last").tokens == 3
 

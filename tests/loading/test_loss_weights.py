@@ -75,7 +75,7 @@ def label_losses(folder, row, part, max_length):
     ("loss_mean", "settings"),
     [
         ("token", {}),
-        ("sample", {"max_length": 70}),
+        ("sample", {"max_length": 70, "overlong": "truncate"}),
         ("sqrt", {"batching": "bucket"}),
         ("sample", {"train_on": "each_answer", "share_prefixes": True}),
     ],

@@ -194,7 +194,7 @@ def test_sides_that_are_the_same_before_or_after_a_cut_make_a_bad_row(tmp_path, 
         pair("a", "cat", "cat", ["a.png"]) | {"rejected_images": ["copy.png"]},
         pair("a", "red " + long, "blue " + long),
     ]
-    data = data_of(rows, max_length=100, micro_batch_size=2)
+    data = data_of(rows, max_length=100, micro_batch_size=2, overlong="truncate")
     [(_, info)] = epoch_of(data)
     assert [(sample.index, sample.tokens) for sample in info.samples] == [(3, 100), (3, 100)]
     assert [cause.partition(",")[0] for cause in causes(data)] == [

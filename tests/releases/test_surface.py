@@ -10,7 +10,11 @@ from tests.releases.surface import describe
 
 RECORDS = sorted(Path(__file__).parent.glob("*/surface.json"))
 # Each has its upgrade step in the changelog.
-CHANGED_DEFAULTS = {"PreferenceTuner": ["beta", "learning_rate"], "PackingDataLoader": ["overlong"]}
+CHANGED_DEFAULTS = {
+    "MultimodalDataModule": ["overlong"],
+    "PreferenceTuner": ["beta", "learning_rate"],
+    "PackingDataLoader": ["overlong"],
+}
 
 
 @pytest.fixture(scope="module")

@@ -65,29 +65,32 @@ def test_an_endless_source_is_read_no_further_than_the_buffer():
 
 def test_an_oversized_sample_follows_overlong():
     samples = numbered(12, 3)
-    assert contents(PackingDataLoader(samples, 10, micro_batch_size=2)) == [[[1] * 10, [2] * 3]]
+    assert contents(PackingDataLoader(samples, 10, micro_batch_size=2)) == [[[1] * 10, [1] * 3, [2] * 3]]
+    assert contents(PackingDataLoader(samples, 10, micro_batch_size=2, overlong="truncate")) == [[[1] * 10, [2] * 3]]
     assert contents(PackingDataLoader(samples, 10, overlong="drop")) == [[[2] * 3]]
     with pytest.raises(DataError, match=r"12 tokens.*max_length"):
         list(PackingDataLoader(samples, 10, overlong="raise"))
 
 
-def test_cuts_stop_the_run_if_they_lose_many_labels_unless_they_were_asked_for():
-    with pytest.raises(DataError, match=r"20 samples.*18.2% of the labels"):
-        list(PackingDataLoader(numbered(*[12] * 30), 10))
-    assert len(list(PackingDataLoader(numbered(*[12] * 30), 10, overlong="truncate"))) == 30
-    assert len(list(PackingDataLoader(numbered(*[201] * 30), 200))) == 30
+def test_a_conversation_ends_after_a_whole_answer_and_a_large_loss_stops_the_run():
+    short, long = ({"input_ids": [1, 2, 3, 4] * turns, "labels": [-100, -100, 3, 4] * turns} for turns in (2, 3))
+    assert contents(PackingDataLoader([long, *[short] * 50], 11))[0] == [short["input_ids"]]
+    with pytest.raises(DataError, match=r"(?s)33.3% of the labels so far, in 20 rows.*max_length to 12"):
+        next(iter(PackingDataLoader(itertools.repeat(long), 11)))
+    with pytest.raises(DataError, match=r"20.0% of the labels, in 1 row"):
+        list(PackingDataLoader([long, short], 11))
+    assert len(list(PackingDataLoader([long] * 30, 11, overlong="truncate"))) == 30
 
 
 def test_a_cut_inside_an_image_takes_the_image_out():
-    [pack] = PackingDataLoader([with_image()], 3, media_token_ids={"image": 9})
+    [pack] = PackingDataLoader([with_image()], 3, overlong="truncate", media_token_ids={"image": 9})
     assert pack["input_ids"].tolist() == [[1, 2]]
     assert "pixel_values" not in pack
 
 
-def test_a_sample_that_a_cut_leaves_without_labels_is_dropped_aloud():
-    loader = PackingDataLoader([{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}], 2)
-    with pytest.warns(UserWarning, match="no label"):
-        assert not list(loader)
+def test_a_sample_that_a_cut_leaves_without_labels_is_dropped_and_counted():
+    loader = PackingDataLoader([{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}], 2, overlong="truncate")
+    assert not list(loader)
     assert loader.dropped_samples == 1
 
 

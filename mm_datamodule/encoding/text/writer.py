@@ -129,7 +129,7 @@ class TextWriter:
         spelt = spells_any(conversation, self._any_token)
         if spelt and special_tokens == "none":
             conversation = self._escape_all.escape(conversation)
-        elif spelt:
+        elif spelt and not conversation.is_piece:
             marks = self._foreign_mark if special_tokens == "all" and chat is None else self._turn_mark
             refuse_templated(conversation, marks, [*WELL_KNOWN_ENDS, *(chat.finder.closers if chat else [self._eos])])
         escaped = write_objects(conversation) if write_objects else conversation
@@ -157,7 +157,7 @@ class TextWriter:
         if special_tokens != "none" and (chat or ends):
             is_html = spells_any(conversation, _STRUCK_OUT)
             ends = [*ends, *(end for end in self._foreign_ends if not (is_html and end == "</s>"))]
-        last = conversation.messages[-1]
+        last = conversation.messages[-1] if conversation.following is None else None
         split = [
             split_end(m, ends if (m.role == "assistant" if chat else m is last) else ()) for m in conversation.messages
         ]
@@ -181,17 +181,18 @@ class TextWriter:
         return replace(written, start_ids=[]) if self._bos and written.text.startswith(self._bos) else written
 
     def _plain(self, conversation: Conversation, prompt: bool) -> PreparedText:
-        """Only the last message is labelled. One before it is the prompt of a preference pair."""
+        """Only the last message is labelled. One before it is a pair's prompt, or a piece's context."""
         messages = conversation.messages
         texts = [
             "".join(part if isinstance(part, str) else self._tags[part.kind] for part in m.parts) for m in messages
         ]
-        if not (text := "".join(texts)) or text.isspace():
+        if not (text := "".join(texts)) or (text.isspace() and not conversation.is_piece):
             raise BadSampleError("the row's text is empty.")
         start = len(text) - len(texts[-1])
-        text += "" if prompt else self._eos
+        text += "" if prompt or conversation.following is not None else self._eos
         labelled = [(start, len(text))] if messages[-1].loss and not prompt else []
-        return PreparedText(text, labelled, self.tokenizer.start_ids)
+        following = conversation.following or ""
+        return PreparedText(text + following, labelled, self.tokenizer.start_ids, spare=len(following))
 
     def _chat(
         self, conversation: Conversation, chat: ChatRenderer, train_on: TrainOn, prompt: bool, end_token: EndToken
