@@ -9,6 +9,9 @@ datasets:
   pairs: {path: ../runs/shapes/pairs.jsonl}
   reasoning: {path: ../runs/shapes/reasoning.jsonl}
   speech: {path: ../runs/shapes/speech.jsonl, prefix: Transcribe this.}
+  trajectories: {path: ../runs/shapes/trajectories.jsonl}
+  books: {path: ../runs/shapes/books.jsonl}
+  articles: {path: ../runs/shapes/articles.jsonl}
 mixtures:
   shapes: [pictures, "chats#50"]
   broad: [pictures, captions, chats]

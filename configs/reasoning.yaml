@@ -11,7 +11,6 @@ data:
   val_fraction: 0.05
   train_on: each_answer # the template drops the reasoning of all answers but the last
   share_prefixes: true # so that the history is not computed again for each answer
-  overlong: drop # reasoning that is cut short never reaches its answer
   max_length: 8192
   global_batch_size: 8
 trainer:

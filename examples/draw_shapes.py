@@ -97,6 +97,36 @@ def speech_row(folder, number, rng):
     return {"audio_filepath": name, "duration": len(sound) / SAMPLING_RATE, "text": " ".join(notes)}
 
 
+def trajectory_row(rng):
+    """An agent's run of 5 to 40 tool calls, and its final answer."""
+    parameters = {"type": "object", "properties": {"place": {"type": "integer"}}}
+    tool = {"name": "look", "description": "Name the shape at a place.", "parameters": parameters}
+    shapes = rng.choices(list(CORNERS), k=rng.randint(5, 40))
+    messages = [{"role": "user", "content": f"What is the last of my {len(shapes)} {rng.choice(COLOURS)} shapes?"}]
+    for place, shape in enumerate(shapes, 1):
+        call = {"type": "function", "function": {"name": "look", "arguments": {"place": place}}}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "content": f"A {shape}."})
+    messages.append({"role": "assistant", "content": f"The last one is a {shapes[-1]}."})
+    return {"messages": messages, "tools": [{"type": "function", "function": tool}]}
+
+
+def paragraph(colour, shape):
+    return f"Here is a {colour} {shape}. Like every {shape}, it has {CORNERS[shape]} corners."
+
+
+def book_row(rng):
+    """Plain text of 20 to 400 paragraphs."""
+    shapes = rng.choices(list(CORNERS), k=rng.randint(20, 400))
+    return {"text": "\n\n".join(paragraph(rng.choice(COLOURS), shape) for shape in shapes)}
+
+
+def article_row(singles):
+    """An interleaved document in OBELICS's form, in which a paragraph follows each picture."""
+    texts = [text for _, colour, shape in singles for text in (None, paragraph(colour, shape))]
+    return {"texts": texts, "images": [name for image, _, _ in singles for name in (image, None)]}
+
+
 def main(folder):
     rng = random.Random(0)
     for media in ("images", "sounds"):
@@ -116,6 +146,11 @@ def main(folder):
         "pairs": [pair_row(*single, rng) for single in trained],
         "reasoning": [reasoning_row(rng) for _ in range(80)],
         "speech": [speech_row(folder, number, rng) for number in range(40)],
+    }
+    datasets |= {
+        "trajectories": [trajectory_row(rng) for _ in range(40)],
+        "books": [book_row(rng) for _ in range(20)],
+        "articles": [article_row(trained[start : start + 4]) for start in range(0, len(trained), 4)],
     }
     for name, rows in datasets.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

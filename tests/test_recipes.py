@@ -33,6 +33,8 @@ FAMILIES = {
     "vqa": "qwen3_vl",
     "grounding": "qwen2_5_vl",
     "reasoning": "qwen2",
+    "agent": "qwen2",
+    "pretraining": "idefics3",
     "dpo": "qwen2_5_vl",
     "speech": "qwen2_audio",
     "anneal": "idefics3",
@@ -161,6 +163,25 @@ def test_reasoning_labels_the_reasoning_of_every_answer(run):
     assert [answer["reasoning_content"] in shown for answer in answers] == [True] * 3
     run("fit --config configs/reasoning.yaml", "--data.global_batch_size=4")  # a single pack may share nothing
     assert max(logged("reasoning", "data/shared_tokens_fraction")) > 0.1
+
+
+def test_an_agents_every_call_and_its_final_answer_are_labelled_once(run):
+    small = "--data.max_length=400", "--data.global_batch_size=2"
+    shown, messages = run("show --config configs/agent.yaml", *small), first_row("trajectories")["messages"]
+    assert "sample 2 of" in shown
+    assert re.findall(r'"place": (\d+)', labelled(shown)) == [str(place) for place in range(1, len(messages) // 2)]
+    assert labelled(shown).endswith(messages[-1]["content"] + "<|im_end|>")
+    run("fit --config configs/agent.yaml", *small)
+    assert max(logged("agent", "data/shared_tokens_fraction")) > 0.1
+
+
+def test_pretraining_loses_nothing_of_its_long_documents(run):
+    assert len(first_row("books")["text"].split()) > 640
+    report = run("inspect --config configs/pretraining.yaml")
+    assert float(re.search(r"^books .* ([\d.]+)%", report, re.M)[1]) == pytest.approx(80, abs=2)
+    assert "max_length loses" not in report and "would stop" not in report
+    run("fit --config configs/pretraining.yaml")
+    assert max(logged("pretraining", "data/share/books")) > 0.5
 
 
 def test_speech_labels_the_transcript_after_the_registrys_prompt(run):

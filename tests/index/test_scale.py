@@ -24,7 +24,7 @@ def test_the_benchmarks_synthetic_index_is_the_one_that_measuring_gives(tmp_path
     measured = dataset.measure(range(60))
     monkeypatch.setattr(OpenDataset, "measure", lambda *_: pytest.fail("it was measured"))
     written = load_index(dataset, tmp_path / "cache")
-    assert (written.digest, dict(written.causes)) == (measured.digest, dict(measured.causes))
+    assert (written.digests.tokens, dict(written.causes)) == (measured.digests.tokens, dict(measured.causes))
     assert len(list(loader := module.train_dataloader())) == len(loader) > 1
 
 
