@@ -89,7 +89,8 @@ class PlannedSplit(OpenSplit):
             yield partial(check_shareable, self.configured.encoder)
         yield self.index.refuse_overlong
         for dataset, statistics in zip(self.datasets, self.index.statistics, strict=True):
-            example = next((str(row) for row in statistics.bad_rows[:_BAD_ROWS_TRIED] if row.too_long), "")
+            tried = statistics.bad_rows[:_BAD_ROWS_TRIED] if statistics.loss.rows else ()
+            example = next((str(row) for row in tried if row.too_long), "")
             yield partial(enforce_loss, self, dataset.name, statistics.loss, example=example)
         for statistics in self.index.statistics:
             yield partial(policy.enforce, statistics.bad_rows, len(statistics.bad_rows), statistics.rows, report)
