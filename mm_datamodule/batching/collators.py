@@ -1,7 +1,7 @@
 """Collates samples into one micro-batch, packed or padded, that a transformers model takes as `model(**batch)`."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
@@ -37,6 +37,7 @@ class _Collator:
         self.rules, self.media_token_ids = _read_model(model, packs=packs)
         self.pad_to_multiple_of = pad_to_multiple_of
         self.token_fields = field_names(token_fields)
+        self.join_media: Callable[[Sequence[Sample]], dict[str, Any]] = self.rules.join_media
 
     def adopt(self, fields: Sample | Mapping[str, Any]) -> Sample:
         """Convert a mapping of fields, such as a processor's output, to a `Sample`."""
@@ -92,7 +93,7 @@ class _Collator:
         """Return the joined media, and for each of the user's own fields a list with an entry per sample."""
         names = dict.fromkeys(name for sample in samples for name in sample.extras)
         extras = {name: [sample.extras.get(name) for sample in samples] for name in names}
-        return extras | self.rules.join_media(samples)
+        return extras | self.join_media(samples)
 
 
 class PackingCollator(_Collator):

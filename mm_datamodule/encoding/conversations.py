@@ -253,7 +253,9 @@ class ConversationEncoder:
         self, prepared: _Prepared, tokens: TokenisedText, layout: Layout, kept: int, options: EncodeOptions
     ) -> Sample:
         placed = zip(layout.media_spans, prepared.items, strict=True)
-        media = tuple(EncodedMedia(kind, a, b, item.tensors or {}) for (a, b, kind), item in placed if b <= kept)
+        media = tuple(
+            EncodedMedia(kind, a, b, item.tensors or {}, item.entry) for (a, b, kind), item in placed if b <= kept
+        )
         ids = torch.from_numpy(prepared.text.input_ids(tokens, len(media), kept))
         fields = {"input_ids": ids}
         if not options.prompt_only:

@@ -8,11 +8,14 @@ from pathlib import Path
 from mm_datamodule.errors import DataError
 
 _UNFINISHED = r"(\.[0-9a-f]{32}\.partial)?"
-_FOLDERS = re.compile(r"(index/[0-9a-f]{24}|reference|sources-\d+(/digests)?)(/unfinished)?|index|reports")
+_FOLDERS = re.compile(
+    r"((index|features)/[0-9a-f]{24}|reference|sources-\d+(/digests)?)(/unfinished)?|index|features|reports"
+)
 _FILES = re.compile(
     r"(index/[0-9a-f]{24}/(lock|(index|chunk-\d+)(\.[0-9a-f]{24})?(\.[0-9a-f]{16})?\.npz(\.seal)?)"
     r"|index/[0-9a-f]{24}/(unfinished/)?[\w.-]+\.arrays(\.seal|\.lock)?"
     r"|sources-\d+/(digests/[0-9a-f]{32}(\.[0-9a-f]{16}|\.seal)?|(unfinished/)?[0-9a-f]{32}[.-][\w.-]+)"
+    r"|features/[0-9a-f]{24}/[0-9a-f]{32}\.arrays"
     r"|reference/[0-9a-f]{24}(\.[0-9a-f]{16})?\.(pt|arrays)(\.seal)?"
     r"|.*/unfinished/[0-9a-f]{32}\.partial"
     r"|reports/(train|val|test|predict)-[0-9a-f]{12}(\.indexed)?\.jsonl)" + _UNFINISHED

@@ -1,5 +1,7 @@
 """Counts rows that stand more than once in the data, and media that training shares with validation."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from mm_datamodule.index.row_ids import NO_ID, Ids
@@ -15,8 +17,8 @@ def count_duplicates(split: PlannedSplit, dataset: int) -> int:
 
 
 def shared_media_notes(train: PlannedSplit, validation: PlannedSplit) -> list[str]:
-    evaluated = _media_of(validation)
-    if not (shared := int(np.isin(evaluated, _media_of(train)).sum())):
+    evaluated = np.unique(media_of(validation, range(len(validation.datasets))))
+    if not (shared := int(np.isin(evaluated, media_of(train, range(len(train.datasets)))).sum())):
         return []
     return [
         f"Training has {shared:,} of the validation data's {counted(len(evaluated), 'media item')} too, so the "
@@ -24,10 +26,11 @@ def shared_media_notes(train: PlannedSplit, validation: PlannedSplit) -> list[st
     ]
 
 
-def _media_of(split: PlannedSplit) -> Ids:
-    """Return the distinct fingerprints in the rows that the split uses."""
+def media_of(split: PlannedSplit, datasets: Iterable[int]) -> Ids:
+    """Return the fingerprints in each row that the split uses of these datasets."""
     found = []
-    for indexed, filtered in zip(split.indexed, split.index.filtered, strict=True):
+    for number in datasets:
+        indexed, filtered = split.indexed[number], split.index.filtered[number]
         is_used = np.zeros(indexed.size, np.bool_)
         is_used[indexed.index.samples[:, 0][filtered.usable.array()]] = True
         rows, media = indexed.index.media_ids.T

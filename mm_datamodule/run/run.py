@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from mm_datamodule.batching.loss_use import LossUse
 from mm_datamodule.errors import ConfigError
@@ -59,6 +60,7 @@ class Run:
     announce: Callable[[str], None] = print  # gets the summary of the training data
     splits: dict[Split, PlannedSplit | StreamedSplit] = field(default_factory=dict)  # those that are ready to be loaded
     earlier: Progress | None = None  # that of a checkpoint, which says what is held out
+    feature_cache: Callable[["Run", OpenSplit], Any] | None = None  # gives a pass its FeaturePass, or None
     was_changed = False  # whether a resume has changed or restarted the data
 
     def open(self, name: Split) -> PlannedSplit | StreamedSplit:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from mm_datamodule.encoding.media.cached_features import FeatureLookup
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.index.build import build_index
@@ -45,6 +46,7 @@ class OpenSplit(ABC):
 
     needs_index = False  # other than to hold rows out
     is_replanned = False  # whether it goes on from a checkpoint with another plan than the checkpoint's
+    features: FeatureLookup | None = None  # for the workers that are started next
 
     def __init__(
         self,

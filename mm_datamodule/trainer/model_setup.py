@@ -75,7 +75,7 @@ class ModelSetupCallback(Callback):
         split = copy.copy(self._train)
         if split.settings.collator is not None or (model := multimodal_model_in(trainer.lightning_module)) is None:
             return set()
-        split.ranks = replace(split.ranks, syncs_gradients=True)
+        split.ranks, split.features = replace(split.ranks, syncs_gradients=True), None
         fillers = to_device(Assembler(split).assemble([]).arguments, trainer.strategy.root_device)
         batch = trainer.precision_plugin.convert_input(split.configured.encoder.rules.finish(fillers, None))
         with trainer.precision_plugin.forward_context():

@@ -33,13 +33,18 @@ def has_gained_labels(module: LightningModule, batch: Any, info: BatchInfo) -> b
 
     Counting labels makes the host wait for the device, so they are counted only if the user has overridden a hook.
     """
+    if not (has_own_batch_hooks(module) and isinstance(batch, Mapping)):
+        return False
+    return int((batch["labels"][..., 1:] != IGNORED).sum()) > info.label_tokens
+
+
+def has_own_batch_hooks(module: LightningModule) -> bool:
+    """Tell whether the user has overridden a method of the module or of its DataModule that gets the batch."""
     data = module.trainer.datamodule  # type: ignore[attr-defined]
     hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer", "on_train_batch_start")
     steps = ("training_step", "validation_step", "test_step")
     methods = [getattr(type(owner), name, None) for owner in (module, data) for name in (*hooks, *steps)]
-    if all(one is None or one.__module__.partition(".")[0] in ("lightning", "mm_datamodule") for one in methods):
-        return False
-    return isinstance(batch, Mapping) and int((batch["labels"][..., 1:] != IGNORED).sum()) > info.label_tokens
+    return any(one and one.__module__.partition(".")[0] not in ("lightning", "mm_datamodule") for one in methods)
 
 
 def open_splits(module: LightningModule) -> Mapping[Split, OpenSplit]:

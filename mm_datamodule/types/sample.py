@@ -1,7 +1,8 @@
 """An encoded row: what every collator takes."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +13,14 @@ from mm_datamodule.types.layout import Layout, cut_lengths
 IGNORED = -100  # the label that the loss skips
 
 
+class FeatureEntry(NamedTuple):
+    """A media item's place in the cache of features."""
+
+    path: Path
+    notes: dict[str, Any]  # what a sample needs of the item, beside its features
+    features: tuple[Tensor, ...] = ()  # none if they are yet to be computed and kept
+
+
 @dataclass(frozen=True, slots=True)
 class EncodedMedia:
     """One media item of a sample."""
@@ -20,6 +29,12 @@ class EncodedMedia:
     start: int  # the tokens that it takes, with those that wrap it; the whole sample where that is unknown
     end: int
     tensors: dict[str, Any]  # its share of the model's arguments, such as pixel_values and image_grid_thw
+    entry: FeatureEntry | None = None
+
+    @property
+    def features(self) -> tuple[Tensor, ...]:
+        """The tower's output, if it was cached. `tensors` then has only the item's grid."""
+        return self.entry.features if self.entry else ()
 
 
 @dataclass(frozen=True, slots=True)

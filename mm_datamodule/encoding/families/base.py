@@ -191,6 +191,10 @@ class Family(BatchRules):
     def join_media(self, samples: Sequence[Sample]) -> dict[str, Any]:
         return super().join_media(self.with_one_pixel_dtype(samples))
 
+    def for_tower_call(self, item: EncodedMedia) -> EncodedMedia:
+        """Return an item with the tensors of its `tower_call`'s kind, where they are not those already."""
+        return item
+
     def with_one_pixel_dtype(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """Normalise uint8 pixels early if they must be joined with the float pixels of a row that came encoded."""
         pixels = [item.tensors.get(name) for sample in samples for item in sample.media for name in _PIXELS.values()]

@@ -99,6 +99,9 @@ class Glm4v(Qwen2VL):
             batch = batch | {"mm_token_type_ids": batch["mm_token_type_ids"].clamp(max=1)}
         return super().finish(batch, dtype)
 
+    def for_tower_call(self, item: EncodedMedia) -> EncodedMedia:
+        return replace(self._as_images(item), kind="image")
+
     def _as_images(self, item: EncodedMedia) -> EncodedMedia:
         tensors = super().finish(item.tensors)  # the two kinds' compact forms differ
         if (grids := tensors.get("video_grid_thw")) is not None:

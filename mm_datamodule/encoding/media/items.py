@@ -31,6 +31,7 @@ from mm_datamodule.media.video import VideoHeader, load_video, probe_video, soun
 from mm_datamodule.types.budgets import Limits
 from mm_datamodule.types.conversation import MediaItem, MediaKind
 from mm_datamodule.types.notices import Notice
+from mm_datamodule.types.sample import FeatureEntry
 
 SIZE_IS_FIXED = Notice(
     "an image or a video asks for a size of its own, which has no effect, since this model takes one size."
@@ -51,6 +52,7 @@ class PlannedItem:
     sound: "PlannedItem | None" = None
     in_video: bool = False  # whether this is such a sound
     frames_kept: float = 1.0  # the share of a video's frames that the budget leaves
+    entry: FeatureEntry | None = None
 
 
 class MediaEncoder:

@@ -44,7 +44,7 @@ class MediaMemory:
         source, spans = item.source.source, _spans_decoded(item)
         digest = self._file_digest if isinstance(source, str) else _digest
         content = digest(source, item.kind, spans, options.limits)
-        return xxh3_64_intdigest(_how_seen(media, item, options).encode(), content)
+        return xxh3_64_intdigest(how_seen(media, item, options).encode(), content)
 
     def load(
         self, media: MediaEncoder, item: PlannedItem, options: EncodeOptions, augment: Augmentation | None
@@ -52,7 +52,7 @@ class MediaMemory:
         """Load an item, or give it the tensors of an earlier one that is the same."""
         same: Hashable
         if _spans_decoded(item) and isinstance(path := item.source.source, str):
-            same = path, _how_seen(media, item, options)  # its identity would read the clip a second time
+            same = path, how_seen(media, item, options)  # its identity would read the clip a second time
         else:
             same = self.identity(media, item, options)
         key = same, augment and (id(augment.augment), augment.seed)
@@ -62,7 +62,7 @@ class MediaMemory:
         return replace(item, view=earlier.view if item.kind == "video" else item.view, tensors=earlier.tensors)
 
 
-def _how_seen(media: MediaEncoder, item: PlannedItem, options: EncodeOptions) -> str:
+def how_seen(media: MediaEncoder, item: PlannedItem, options: EncodeOptions) -> str:
     seen = _view_values(item.view), _clip_values(item.source), media.tokens_alone(item.kind, item.view)
     return repr(seen) + ("" if item.kind == "audio" else options.augmented_in)
 
@@ -92,11 +92,16 @@ def content_of(sample: Sample) -> Content:
         for number, row in enumerate(values.reshape(-1, len(sample)).double().numpy()):
             bits = np.ascontiguousarray(row).view(np.uint64)
             salts += (bits ^ bits >> np.uint64(32)) * np.uint64(xxh3_64_intdigest(name.encode(), number) | 1)
-    identities = []
-    for item in sample.media:
-        hasher = xxh3_64(item.kind.encode())
-        for name, values in sorted(item.tensors.items()):
+    identities = tuple(tensors_digest(item.tensors, item.kind) for item in sample.media)
+    return Content(sample.tokens["input_ids"].numpy(), identities, salts if others else None)
+
+
+def tensors_digest(fields: Mapping[str, Any], salt: str = "") -> int:
+    hasher = xxh3_64(salt.encode())
+    for name, values in sorted(fields.items()):
+        if isinstance(values, torch.Tensor):
             hasher.update(repr((name, values.dtype, values.shape)).encode())
-            hasher.update(values.detach().flatten().contiguous().view(torch.uint8).numpy())
-        identities.append(hasher.intdigest())
-    return Content(sample.tokens["input_ids"].numpy(), tuple(identities), salts if others else None)
+            hasher.update(values.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        else:
+            hasher.update(repr((name, values)).encode())
+    return hasher.intdigest()
