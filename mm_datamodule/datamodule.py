@@ -37,6 +37,7 @@ from mm_datamodule.run.state import make_state, restore
 from mm_datamodule.trainer.finetuner import FineTuner
 from mm_datamodule.trainer.launch import check_strategy, launch_of, settle_accumulation
 from mm_datamodule.trainer.lightning_internals import avoid_inference_mode
+from mm_datamodule.trainer.memory import MemoryCallback
 from mm_datamodule.trainer.model_setup import ModelSetupCallback
 from mm_datamodule.trainer.preemption import PreemptionCallback
 from mm_datamodule.trainer.resume import ResumeCallback
@@ -62,6 +63,7 @@ class MultimodalDataModule(LightningDataModule):
         allow_overlap: Train on rows that the validation or the test data has too. By default they are left out.
         batching: Planned packs, padded batches, padded batches of like length, or packs made on the fly.
         micro_batch_size: A micro-batch has micro_batch_size × max_length token slots.
+        max_media_tokens: The most media tokens in a micro-batch, unless one sample alone has more.
         global_batch_size: micro_batch_size × accumulation × data-parallel ranks. Sets the Trainer's accumulation.
         group_micro_batches: Yield one list of micro-batches a step, for manual optimization.
         weight_by: What a mixture's weights share out.
@@ -116,6 +118,7 @@ class MultimodalDataModule(LightningDataModule):
         allow_overlap: bool = False,
         batching: Batching = "pack",
         micro_batch_size: int = 1,
+        max_media_tokens: int | None = None,
         global_batch_size: int | None = None,
         group_micro_batches: bool = False,
         weight_by: WeightBy = "samples",
@@ -163,6 +166,7 @@ class MultimodalDataModule(LightningDataModule):
             max_length=max_length,
             batching=batching,
             micro_batch_size=micro_batch_size,
+            max_media_tokens=max_media_tokens,
             global_batch_size=global_batch_size,
             group_micro_batches=group_micro_batches,
             weight_by=weight_by,
@@ -287,7 +291,7 @@ class MultimodalDataModule(LightningDataModule):
         settle_accumulation(trainer, self._configured.settings, self._data_parallel)
         run = self._loaders().run
         # Ours come first, so that a step counts as completed before any other callback can save a checkpoint.
-        ours = ResumeCallback(run, earlier), PreemptionCallback(), ModelSetupCallback(run)
+        ours = ResumeCallback(run, earlier), PreemptionCallback(), ModelSetupCallback(run), MemoryCallback(run)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         callbacks[:] = [*ours, *(callback for callback in callbacks if type(callback) not in map(type, ours))]
         self._last_fit = run

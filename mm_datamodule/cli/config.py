@@ -16,13 +16,14 @@ from mm_datamodule.cli.arguments import DEFAULT_MAX_LENGTH
 from mm_datamodule.cli.config_files import names_model_class
 from mm_datamodule.cli.section_parser import SectionParser
 from mm_datamodule.datamodule import MultimodalDataModule
-from mm_datamodule.encoding.pretrained import hub_options
+from mm_datamodule.encoding.pretrained import adapter_base, hub_options
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.index.cache import default_cache_dir
 from mm_datamodule.run.ranks import parse_data_parallel
 from mm_datamodule.trainer.finetuner import FineTuner
 from mm_datamodule.trainer.preference_tuner import PreferenceTuner  # noqa: F401  (so that its bare name is known)
 
+_THAT_TAKE_MEMORY = ("model_kwargs", "lora", "freeze", "gradient_checkpointing")
 _TOKEN = re.compile(r"""(\btoken["' ]*[=: ][ "']*)[\w-]+""")
 
 
@@ -56,7 +57,7 @@ class Config:
         self.model, self.trainer, self._data = self._values.model, self._values.trainer, self._values.data
         if with_model_class:  # a subclass need not have all of FineTuner's arguments
             given = self.model.get("init_args") or Namespace()
-            self.model = Namespace(**{name: given.get(name) for name in ("model_name_or_path", "model_kwargs", "lora")})
+            self.model = Namespace(**{name: given.get(name) for name in ("model_name_or_path", *_THAT_TAKE_MEMORY)})
         if options.model is not None:
             self.model.model_name_or_path = self._data.model_name_or_path = options.model
             self._data.mixture = options.mixture
@@ -101,6 +102,19 @@ class Config:
             "world_size": self._data_parallel_ranks(world_size),
             "accumulate_grad_batches": self.trainer.accumulate_grad_batches,
             "limit_train_batches": self.trainer.limit_train_batches,
+        }
+
+    def placement(self) -> dict[str, Any]:
+        """Return the arguments from which `inspect_data` estimates memory."""
+        tuner = {name: self.model[name] for name in _THAT_TAKE_MEMORY}
+        if tuner["lora"] is None and self.weights and adapter_base(self.weights):
+            tuner["lora"] = {}
+        strategy, precision = self.trainer.strategy, str(self.trainer.precision or 32)
+        name = (strategy.class_path if isinstance(strategy, Namespace) else str(strategy)).lower()
+        return {
+            "tuner": tuner,
+            "precision": precision if "-" in precision else f"{precision}-{'mixed' if '16' in precision else 'true'}",
+            "strategy": "fsdp" if "fsdp" in name or "modelparallel" in name else None,
         }
 
     def _data_parallel_ranks(self, world_size: int | None) -> int:

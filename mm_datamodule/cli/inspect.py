@@ -32,6 +32,7 @@ def run(arguments: Sequence[str]) -> int:
     report = inspect_data(
         config.data(),
         **config.launch(options.world_size),
+        **config.placement(),
         max_steps=config.trainer.max_steps,
         max_epochs=config.trainer.max_epochs,
         estimate_sharing=options.sharing_estimate,

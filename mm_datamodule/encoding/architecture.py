@@ -75,16 +75,16 @@ def has_windowed_towers(config: Any) -> bool:
 def cost_model(config: Any) -> CostModel:
     """Estimate the multiplications in attention and in the towers, relative to those in the decoder for one token."""
     decoder = config and config.get_text_config()
-    width, layers = _first(decoder, "hidden_size"), _first(decoder, "num_hidden_layers")
+    width, layers = size_in(decoder, "hidden_size"), size_in(decoder, "num_hidden_layers")
     if not (width and layers):
         return CostModel()
-    heads = _first(decoder, "num_attention_heads") or 1
-    head_width = _first(decoder, "head_dim") or width / heads
-    inner = _first(decoder, "intermediate_size") or 8 / 3 * width
-    if experts := _first(decoder, "num_experts_per_tok"):
-        inner = experts * (_first(decoder, "moe_intermediate_size") or inner)
-    projections = 2 * width * head_width * (heads + (_first(decoder, "num_key_value_heads") or heads))
-    weights = layers * (projections + 3 * width * inner) + width * _first(decoder, "vocab_size")
+    heads = size_in(decoder, "num_attention_heads") or 1
+    head_width = size_in(decoder, "head_dim") or width / heads
+    inner = size_in(decoder, "intermediate_size") or 8 / 3 * width
+    if experts := size_in(decoder, "num_experts_per_tok"):
+        inner = experts * (size_in(decoder, "moe_intermediate_size") or inner)
+    projections = 2 * width * head_width * (heads + (size_in(decoder, "num_key_value_heads") or heads))
+    weights = layers * (projections + 3 * width * inner) + width * size_in(decoder, "vocab_size")
     # Causal attention takes two products over half of the length.
     return CostModel(attention=layers * heads * head_width / weights, media=_tower_weights(config) / weights)
 
@@ -93,17 +93,22 @@ def _tower_weights(config: Any) -> float:
     """Count the weights that are applied for one media token: the vision tower's, or else the audio tower's."""
     vision = getattr(config, "vision_config", None)
     tower = vision or getattr(config, "audio_config", None)
-    width = _first(tower, "embed_dim", "d_model", "hidden_size")
-    inner = _first(tower, "intermediate_size", "encoder_ffn_dim") or 4 * width
-    weights = _first(tower, "depth", "encoder_layers", "num_hidden_layers") * (4 * width**2 + 2 * width * inner)
-    if vision is None:
-        return 2 * weights  # frames are pooled in pairs
-    if tokens := _first(config, "mm_tokens_per_image"):
-        return weights * (_first(vision, "image_size") / (_first(vision, "patch_size") or 1)) ** 2 / tokens
-    return weights * (_first(vision, "spatial_merge_size") or _first(config, "scale_factor") or 1) ** 2
+    width = size_in(tower, "embed_dim", "d_model", "hidden_size")
+    inner = size_in(tower, "intermediate_size", "encoder_ffn_dim") or 4 * width
+    weights = size_in(tower, "depth", "encoder_layers", "num_hidden_layers") * (4 * width**2 + 2 * width * inner)
+    return weights * patches_per_token(config)
 
 
-def _first(config: Any, *names: str) -> float:
+def patches_per_token(config: Any) -> float:
+    """Return how many of a tower's positions become one media token."""
+    if (vision := getattr(config, "vision_config", None)) is None:
+        return 2  # frames of sound are pooled in pairs
+    if tokens := size_in(config, "mm_tokens_per_image"):
+        return (size_in(vision, "image_size") / (size_in(vision, "patch_size") or 1)) ** 2 / tokens
+    return (size_in(vision, "spatial_merge_size") or size_in(config, "scale_factor") or 1) ** 2
+
+
+def size_in(config: Any, *names: str) -> float:
     # Where a setting differs by layer, as Gemma 4's heads do, reading the attribute raises. Its usual value will do.
     stored = getattr(config, "__dict__", {})
     values = (stored[name] if name in stored else getattr(config, name, None) for name in names)

@@ -87,7 +87,7 @@ def load_model(name: str, **options: Any) -> Any:
     options.setdefault("use_kernels", options.get("kernel_config") is not None)
     try:
         config = transformers.AutoConfig.from_pretrained(name, **hub_options(options))
-        model = _model_class(config).from_pretrained(name, **options)
+        model = model_class(config).from_pretrained(name, **options)
     except (OSError, TypeError, ValueError) as error:
         raise _cannot_load(name, error) from error
     if model.can_generate() and model.generation_config.eos_token_id is None:
@@ -110,7 +110,7 @@ def _cannot_load(name: str, error: Exception) -> ConfigError:
     return ConfigError(f"model_name_or_path={name!r} cannot be loaded: {error}")
 
 
-def _model_class(config: Any) -> Any:
+def model_class(config: Any) -> Any:
     import transformers
 
     writer = getattr(config, "thinker_config", config)  # of a model that also speaks, the part that writes

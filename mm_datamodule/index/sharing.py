@@ -53,7 +53,7 @@ def _hashed(dataset: IndexedDataset, lists: Sequence[Groups], sorting: Sorting) 
     rows, _, limits = index.samples.T
     listed, lengths = [groups.samples["number"][groups.offsets[:-1]] for groups in lists], np.zeros(len(rows), np.int32)
     for samples, groups in zip(listed, lists, strict=True):
-        lengths[samples] = sorting.lengths(groups)
+        lengths[samples] = sorting.slots(groups)
     numbers, taken = np.cumsum(lengths > 0, dtype=np.int32) - 1, np.flatnonzero(lengths)
     used = index.prefix_hashes[:, 1] <= lengths[index.prefix_hashes[:, 0]]
     hashes = index.prefix_hashes if used.all() else index.prefix_hashes[used]

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mm_datamodule.inspection.first_epoch import FirstEpoch
+from mm_datamodule.inspection.memory import gigabytes
 from mm_datamodule.inspection.sharing import SharingFigures, is_sharing, measure_sharing
-from mm_datamodule.planning import Steps
+from mm_datamodule.model.memory import MemoryModel, Sizes
+from mm_datamodule.planning import PlanSettings, Steps
 from mm_datamodule.planning.arrays import Ints, round_up
 from mm_datamodule.planning.balance import balanced_order
 from mm_datamodule.run.planned_split import PlannedSplit
@@ -36,20 +38,29 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class HeaviestMicroBatch:
+    """The one that takes the most memory or, if the model's config does not tell that, the most compute."""
+
     step: int
     pack: int  # its place in the step
     samples: int
     tokens: int
+    label_tokens: int
     media_tokens: int
     cost: float  # modelled, with the first epoch's mean as 1
+    memory: int | None  # the estimated bytes of its activations, on one device
+
+    @property
+    def weight(self) -> float:
+        return self.memory or self.cost
 
     def finding(self, name: str) -> Finding:
         remarks = [
-            "the average modelled compute",
-            f"{counted(self.samples, 'sample')}, {self.tokens:,} tokens, {self.media_tokens:,} of media",
+            "the average modelled compute" if self.memory is None else "of activations, estimated",
+            f"{counted(self.samples, 'sample')}, {self.tokens:,} tokens",
+            f"{self.label_tokens:,} labels, {self.media_tokens:,} tokens of media",
             f"show --step {self.step} --pack {self.pack}",
         ]
-        return Finding(name, f"{self.cost:.2f}×", remarks)
+        return Finding(name, f"{self.cost:.2f}×" if self.memory is None else gigabytes(self.memory), remarks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +108,9 @@ class EpochFigures:
         return [*found, self.heaviest.finding("Heaviest micro-batch")]
 
 
-def measure_epoch(split: PlannedSplit, epoch: FirstEpoch, estimate_sharing: bool) -> EpochFigures:
+def measure_epoch(
+    split: PlannedSplit, epoch: FirstEpoch, estimate_sharing: bool, memory: MemoryModel | None
+) -> EpochFigures:
     plan, settings = epoch.steps, split.plan_settings
     lengths, units = plan.samples["length"], sum(epoch.totals["samples"])
     tokens, multiple = int(lengths.sum(dtype=np.int64)), settings.pad_to_multiple_of
@@ -118,7 +131,7 @@ def measure_epoch(split: PlannedSplit, epoch: FirstEpoch, estimate_sharing: bool
         padded_batch_size=batch_size,
         rank_imbalance=imbalance,
         wider_windows=_wider_windows(split, plan, imbalance),
-        heaviest=heaviest_of(plan, float(plan.costs.mean())),
+        heaviest=heaviest_of(plan, settings, memory, float(plan.costs.mean())),
         sharing=measure_sharing(split, epoch) if estimate_sharing or is_sharing(split) else None,
         pairs=units if split.index.has_pairs else None,
     )
@@ -153,14 +166,19 @@ def _wider_windows(split: PlannedSplit, plan: Steps, imbalance: float) -> tuple[
     return tuple(wider)
 
 
-def heaviest_of(plan: Steps, mean_cost: float, first_step: int = 0) -> HeaviestMicroBatch:
-    number = int(plan.costs.argmax())
+def heaviest_of(
+    plan: Steps, settings: PlanSettings, memory: MemoryModel | None, mean_cost: float, first_step: int = 0
+) -> HeaviestMicroBatch:
+    weights = memory.activations(Sizes.of(plan, settings)) if memory else plan.costs
+    number = int(weights.argmax())
     samples = plan.samples_of(number)
     return HeaviestMicroBatch(
         step=first_step + number // plan.micro_batches_per_step,
         pack=number % plan.micro_batches_per_step,
         samples=len(samples),
         tokens=int(samples["length"].sum()),
+        label_tokens=int(samples["label_tokens"].sum()),
         media_tokens=int(samples["media_tokens"].sum()),
         cost=float(plan.costs[number] / mean_cost),
+        memory=int(weights[number]) if memory else None,
     )

@@ -1,6 +1,6 @@
 """`inspect_data`: a report of what a run will do with the data, worked out from the index alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import chain, islice
@@ -22,6 +22,7 @@ from mm_datamodule.inspection.dataset_figures import (
 from mm_datamodule.inspection.display import Displayed, unwrapped
 from mm_datamodule.inspection.epoch_figures import EpochFigures, Finding, measure_epoch
 from mm_datamodule.inspection.first_epoch import FirstEpoch
+from mm_datamodule.inspection.memory import MemoryFigures, gigabytes, memory_model
 from mm_datamodule.inspection.overlap import shared_media_notes
 from mm_datamodule.inspection.page import Pictures, render_page
 from mm_datamodule.inspection.run_figures import RUN_COLUMNS, Flag, RunFigures, measure_run
@@ -66,6 +67,7 @@ class DataReport(Displayed):
     notes: tuple[str, ...]
     run: RunFigures | None = None  # None without a plan, and if the run has neither a known end nor a schedule
     has_schedule: bool = False
+    memory: MemoryFigures | None = None  # None without a plan, or without a config to build the model from
     _pictures: Pictures | None = None
 
     def as_dict(self) -> dict[str, Any]:
@@ -104,7 +106,8 @@ class DataReport(Displayed):
 
     def _findings(self) -> list[Finding]:
         first = self.epoch.findings(self.batching, self.world_size, self.has_schedule) if self.epoch else []
-        return first + (self.run.findings() if self.run else [])
+        memory = [Finding("Memory of a GPU", gigabytes(self.memory.peak), self.memory.remarks())] if self.memory else []
+        return first + (self.run.findings() if self.run else []) + memory
 
     def _sections(self) -> dict[str, Sequence[DatasetFigures]]:
         shares = "" if self.datasets[0].share is None else f", with shares of {self.share_by.replace('_', ' ')}"
@@ -122,12 +125,16 @@ def inspect_data(
     max_steps: int | None = None,
     max_epochs: int | None = None,
     estimate_sharing: bool | None = None,
+    tuner: Mapping[str, Any] | None = None,
+    precision: str = "32-true",
+    strategy: str | None = None,
 ) -> DataReport:
     """Report what `fit` would do with this data on `world_size` data-parallel ranks, with these Trainer flags.
 
     As long as the rows can be measured, errors that would stop `fit` are listed in `problems` instead of raised.
     `estimate_sharing` says what `share_prefixes` would save if it is off. That takes a second index, so by default it
-    is done only for small data.
+    is done only for small data. Memory is estimated for a FineTuner with the arguments in `tuner`, under `precision`
+    and a `strategy` that is "single", "ddp" or "fsdp".
     """
     flags: dict[Flag, int | None] = {"max_steps": max_steps, "max_epochs": max_epochs}
     ends = {flag: count for flag, count in flags.items() if count is not None and count != -1}
@@ -136,7 +143,7 @@ def inspect_data(
     run = imagined_run(data, Launch.imagined(world_size, accumulate_grad_batches, limit_train_batches))
     settings = run.configured.settings
     splits = [run.open("train"), *([run.open("val")] if settings.has("val") else [])]
-    epoch, whole_run, pictures = None, None, None
+    epoch, whole_run, pictures, needed = None, None, None, None
     problems = [problem for split in splits for problem in _problems(split)]
     planned = [split for split in splits if isinstance(split, PlannedSplit)]  # all of them, or none
     train = planned[0] if planned else None
@@ -146,8 +153,12 @@ def inspect_data(
         datasets, notes = _all_rows(train), [_UNPLANNED]
     else:
         estimate = is_quick_to_estimate(train) if estimate_sharing is None else estimate_sharing
-        datasets, epoch = measure_datasets(train, first.totals), measure_epoch(train, first, estimate)
-        whole_run, pictures = measure_run(train, first, ends), Pictures(train.index, first.steps, train.plan_settings)
+        memory = memory_model(train, tuner or {}, precision, strategy, problems)
+        datasets, epoch = measure_datasets(train, first.totals), measure_epoch(train, first, estimate, memory)
+        whole_run = measure_run(train, first, ends, memory)
+        pictures = Pictures(train.index, first.steps, train.plan_settings)
+        heaviest = whole_run.heaviest if whole_run and whole_run.heaviest else epoch.heaviest
+        needed = MemoryFigures.of(memory, heaviest.memory or 0) if memory else None
         notes = first.notes + [_NOT_ESTIMATED] * (estimate_sharing is None and not estimate and not is_sharing(train))
     validation: tuple[DatasetFigures, ...] = ()
     if settings.has("val"):
@@ -169,13 +180,14 @@ def inspect_data(
         notes=(*(note for split in planned for note in _list_bad_rows(split)), *notes),
         run=whole_run,
         has_schedule=bool(settings.schedule),
+        memory=needed,
         _pictures=pictures,
     )
 
 
 def _problems(split: OpenSplit) -> Iterator[str]:
     """Run the checks that `fit` runs before its first step, but go on after one that fails."""
-    checks = list(split.checks(report=None))
+    checks = [split.check_context_parallel, *split.checks(report=None)]
     config: Any = split.configured.encoder.config  # of the model as it is stored
     if config is not None:
         rows = rows_for_added_tokens([split], config, config.get_text_config().vocab_size)

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -10,7 +11,8 @@ from mm_datamodule.inspection.display import abbreviated, one_line
 from mm_datamodule.inspection.epoch_figures import Finding, HeaviestMicroBatch, heaviest_of
 from mm_datamodule.inspection.first_epoch import FirstEpoch, beginning_of
 from mm_datamodule.inspection.totals import AMOUNTS, PlanSpan, Totals, end_of_first_whole_epoch, spans_until, totals_of
-from mm_datamodule.planning.arrays import Floats
+from mm_datamodule.model.memory import MemoryModel
+from mm_datamodule.planning import Steps
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.types.text import counted
 
@@ -91,7 +93,9 @@ def _between(noun: str, first: int, last: int) -> str:
     return f"{noun} {first:,}" if first == last else f"{noun}s {first:,} to {last:,}"
 
 
-def measure_run(split: PlannedSplit, first: FirstEpoch, ends: dict[Flag, int]) -> RunFigures | None:
+def measure_run(
+    split: PlannedSplit, first: FirstEpoch, ends: dict[Flag, int], memory: MemoryModel | None
+) -> RunFigures | None:
     """Return None if the run has neither an end nor a schedule, and so is only its first epoch again and again."""
     plans, share_by, names = split.plans, split.settings.weight_by, [one.name for one in split.datasets]
     if not ends and not split.selection.schedule:
@@ -131,20 +135,20 @@ def measure_run(split: PlannedSplit, first: FirstEpoch, ends: dict[Flag, int]) -
         ended_by=ended_by,
         datasets=tuple(datasets),
         stages=tuple(stages),
-        heaviest=_heaviest_of_later(split, list(by_span)[1:], first.steps.costs),
+        heaviest=_heaviest_of_later(split, list(by_span)[1:], first.steps, memory),
         estimated=tuple(sorted(AMOUNTS)) if totals.is_estimated else (),
         notes=(*_altered_epochs(split, end), *[_ESTIMATED] * totals.is_estimated),
         warnings=tuple(_unreached(split, end, ended_by)),
     )
 
 
-def _heaviest_of_later(split: PlannedSplit, spans: list[PlanSpan], first_costs: Floats) -> HeaviestMicroBatch | None:
-    mean_cost = float(first_costs.mean())
-    each = (
-        heaviest_of(beginning_of(split, one, _SAMPLES_WEIGHED // len(spans)), mean_cost, one.start) for one in spans
-    )
-    heavier = (one for one in each if one.cost > first_costs.max() / mean_cost)
-    return max(heavier, key=lambda heaviest: heaviest.cost, default=None)
+def _heaviest_of_later(
+    split: PlannedSplit, spans: list[PlanSpan], first: Steps, memory: MemoryModel | None
+) -> HeaviestMicroBatch | None:
+    heaviest = partial(heaviest_of, settings=split.plan_settings, memory=memory, mean_cost=float(first.costs.mean()))
+    each = [heaviest(beginning_of(split, one, _SAMPLES_WEIGHED // len(spans)), first_step=one.start) for one in spans]
+    later = max(each, key=lambda one: one.weight, default=None)
+    return later if later and later.weight > heaviest(first).weight else None
 
 
 def _altered_epochs(split: PlannedSplit, end: int) -> Iterator[str]:

@@ -31,7 +31,7 @@ from mm_datamodule.types.conversation import Conversation, MediaItem, ParsedRow
 from mm_datamodule.types.counts import Mask
 
 LEFT_OUT_KEY = "mm_datamodule_unreadable_rows"  # beside the state in a Trainer's checkpoint, and otherwise in it
-UNLESS_SAVED = {"share_prefixes": False, "objective": "sft", "mixture_schedule": "unset"}
+UNLESS_SAVED = {"share_prefixes": False, "objective": "sft", "mixture_schedule": "unset", "max_media_tokens": None}
 _HOLD_OUT_SEED = 2**40
 _SAMPLE = [
     ("row", "<i4"),

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from mm_datamodule.model.mapped import cast_to_float32
+
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """Return the blocks that are sharded one by one. transformers lists their classes in a private attribute."""
@@ -27,6 +29,7 @@ def shard_by_layer(model: nn.Module, mesh: Any, compute_dtype: torch.dtype | Non
     # A layer's inputs keep their types, as they do under autocast on one device. Some are rotary angles in float32.
     policy = MixedPrecisionPolicy(compute_dtype, compute_dtype and torch.float32, cast_forward_inputs=False)
     for module in (*reversed(layers_of(model)), model):
+        cast_to_float32(module)  # only now, so that a rank never holds more than one layer whole
         fully_shard(module, mesh=mesh, mp_policy=policy)
     register_fsdp_forward_method(model, "generate")
 

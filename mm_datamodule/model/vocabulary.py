@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.model.attention import use_packed_attention
+from mm_datamodule.model.mapped import cast_to_float32
 
 
 def embedding_rows(model: Any) -> int:
@@ -26,6 +27,8 @@ def grow_embeddings(model: Any, rows: int) -> Any:
     before = embedding_rows(model)
     if rows <= before:
         return model
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        cast_to_float32(table)
     if hasattr(model, "peft_config"):
         return _grow_under_adapter(model, before, rows)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}

@@ -8,6 +8,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from mm_datamodule.model.mapped import as_cast
+
 _LORA_FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)[AB](\..*)")
 
 
@@ -16,7 +18,7 @@ def weights_digest(model: nn.Module) -> str:
     hasher, parameters = xxhash.xxh3_128(), {name: _local(one) for name, one in model.named_parameters()}
     for name, parameter in parameters.items():
         if not _is_idle_adapter(name, parameters):
-            hasher.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            hasher.update(as_cast(parameter).cpu().reshape(-1).view(torch.uint8).numpy().data)
     return hasher.hexdigest()
 
 

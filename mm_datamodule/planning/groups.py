@@ -65,6 +65,13 @@ class Groups:
         """Return each group's sum or maximum of `values`, which has an entry for each sample."""
         return Ragged(values, self.offsets).reduce(operation, values)
 
+    @property
+    def media_tokens(self) -> Ints:
+        """Those that each group computes if it has a micro-batch to itself."""
+        samples = self.samples
+        own = self.reduce(np.add, samples["media_tokens"] - samples["shared_media"])
+        return own + samples["shared_media"][self.offsets[:-1]]  # type: ignore[no-any-return]
+
     def take(self, numbers: Ints) -> "Groups":
         """Read only these groups, so that the others may stay on the disk."""
         starts = self.offsets[numbers]
@@ -90,18 +97,44 @@ class Groups:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MediaLimit:
+    """Keeps `max_media_tokens` by having a group take as large a share of a micro-batch's slots as of its media.
+
+    With 8,000 slots and 4,000 media tokens, an image of 1,000 takes 2,000 slots. A packing by lengths alone then keeps
+    both limits, and so does a template, whatever is drawn into it.
+    """
+
+    media_tokens: int
+    slots: int
+
+    def slots_for(self, media_tokens: Ints) -> Ints:
+        """Media past the limit take all slots, and so are alone."""
+        return np.minimum(-(-media_tokens.astype(np.int64) * self.slots // self.media_tokens), self.slots)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sorting:
     """How long a group is to the planner. It holds only the settings that decide that."""
 
     by_length: bool = True  # otherwise groups keep the files' order
     separator: int | None = None  # set if groups are packed. A padded group is as wide as its longest sample
+    media_limit: MediaLimit | None = None
 
     @classmethod
     def of(cls, settings: PlanSettings) -> Self:
         separator = int(settings.separator) if settings.batching == "pack" else None
-        return cls(by_length=not settings.in_order, separator=separator)
+        limit = None
+        if settings.max_media_tokens is not None and settings.batching != "pad":
+            limit = MediaLimit(media_tokens=settings.max_media_tokens, slots=settings.longest_pack + (separator or 0))
+        return cls(by_length=not settings.in_order, separator=separator, media_limit=limit)
 
     def lengths(self, groups: Groups) -> Ints:
+        """Return each group's slots, or the room that its media take if that is more."""
+        if self.media_limit is None:
+            return self.slots(groups)
+        return np.maximum(self.slots(groups), self.media_limit.slots_for(groups.media_tokens) - (self.separator or 0))
+
+    def slots(self, groups: Groups) -> Ints:
         """In a pack, samples of 700 and 650 tokens with 600 in common take 750 slots."""
         samples = groups.samples
         if not self.by_length:

@@ -61,6 +61,7 @@ class PlanSettings:
     max_length: int  # the longest sample
     micro_batch_size: int = 1  # a micro-batch's budget is this many times max_length
     micro_batches_per_step: int = 1  # accumulation × data-parallel ranks
+    max_media_tokens: int | None = None  # in a pack or a bucket, unless one sample alone has more
     separator: int = 0  # tokens between neighbours in a pack
     pad_to_multiple_of: int = 1  # of a pack's length, or of a padded micro-batch's width
     shuffle: bool = True  # False gives one order, whatever the seed and the epoch
@@ -85,6 +86,8 @@ class PlanSettings:
             check_integer(name, getattr(self, name), 1)
         for name in ("separator", "seed"):
             check_integer(name, getattr(self, name), 0)
+        if self.max_media_tokens is not None:
+            check_integer("max_media_tokens", self.max_media_tokens, 1)
         if self.samples_per_epoch is not None:
             check_integer("samples_per_epoch", self.samples_per_epoch, 1)
             if self.samples_per_epoch > MOST_IN_AN_EPOCH:

@@ -15,7 +15,7 @@ from mm_datamodule.planning.groups import Groups, Sorting
 from mm_datamodule.planning.packing import Packer
 from mm_datamodule.planning.pools import PLAIN, choose_pools
 from mm_datamodule.planning.settings import PlanSettings
-from mm_datamodule.planning.ties import tie_samples, wide_nodes
+from mm_datamodule.planning.ties import tie_samples, wide_nodes, within_media_limit
 from mm_datamodule.planning.tree import PrefixTree, Trunks
 
 _LEAST_GROUPS = 8  # in an epoch's part of a dataset, so that whole groups can come close to its share
@@ -78,9 +78,11 @@ class _Grouping:
         self._sorting, self._separator = Sorting.of(settings), int(settings.separator)
         self._capacity = settings.longest_pack + self._separator
         self._bits = random_bits(settings.random_seed, Purpose.SLOTS)
-        slots = self._sorting.lengths(small) + self._separator
+        slots = self._sorting.slots(small) + self._separator
         wide = wide_nodes(tree, slots, self._capacity)
         tied = tie_samples(tree, wide, slots, kinds, self._capacity, pieces=pieces, bits=self._bits)
+        if (limit := self._sorting.media_limit) is not None:
+            tied = within_media_limit(tied, tree, slots, small.media_tokens, limit)
         self.pools, self.reserved = choose_pools(tree, tied, self._capacity)
         self.trunks, trunk_numbers = tree.trunks(wide)
 

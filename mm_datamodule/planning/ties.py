@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mm_datamodule.planning.arrays import Ints, Ragged, RandomBits, sorted_order
+from mm_datamodule.planning.groups import MediaLimit
 from mm_datamodule.planning.tree import ROOT, PrefixTree
 
 # A prefix is wide if its samples fill more than this many packs, and have one in this many of all tokens.
@@ -22,7 +23,7 @@ _WIDE = ((8, 64), (1, 4))
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Ties:
-    """Groups are numbered in the order of their first samples."""
+    """Groups of samples that share a prefix."""
 
     samples: Ragged
     trunks: Ints  # the wide prefix that each lies under, or the root
@@ -88,6 +89,26 @@ def tie_samples(
         firsts = further
     is_first = firsts == np.arange(len(lengths))
     return Ties(samples=Ragged.grouping((np.cumsum(is_first) - 1)[firsts]), trunks=at[is_first], sizes=sizes[is_first])
+
+
+def within_media_limit(ties: Ties, tree: PrefixTree, lengths: Ints, media_tokens: Ints, limit: MediaLimit) -> Ties:
+    """Cut the groups that have too many media tokens. Samples that add none to a larger one's stay with it."""
+    members = tree.in_tree_order(ties.samples)
+    whole = media_tokens[members.items]
+    added = whole - tree.media_depths[tree.shared_nodes(members)]
+    cuts = []
+    for group in np.flatnonzero(members.reduce(np.add, added) > limit.media_tokens).tolist():
+        total = 0
+        for place in range(members.offsets[group], members.offsets[group + 1]):
+            total += added[place]
+            if added[place] and total > max(limit.media_tokens, whole[place]):
+                cuts.append(place)
+                total = whole[place]
+    groups = Ragged(members.items, np.union1d(members.offsets, np.array(cuts, np.int64)))
+    nodes, trunks = tree.shared_nodes(groups), ties.trunks[members.owners()[groups.offsets[:-1]]]
+    slots = groups.reduce(np.add, lengths[groups.items] - tree.depths[nodes]) - tree.depths[trunks]
+    for_media = limit.slots_for(groups.reduce(np.add, whole - tree.media_depths[nodes]))
+    return Ties(samples=groups, trunks=trunks, sizes=np.maximum(slots, for_media))
 
 
 def _bin_numbers(sizes: Ints, starts: Ints, rooms: Ints) -> Ints:

@@ -112,6 +112,7 @@ class ConfiguredData:
             batching=batching,
             max_length=settings.max_length,
             micro_batch_size=settings.micro_batch_size,
+            max_media_tokens=settings.max_media_tokens,
             separator=self.encoder.rules.separator if batching == "pack" else 0,
             pad_to_multiple_of=settings.pad_to_multiple_of,
             cost=self.encoder.cost,

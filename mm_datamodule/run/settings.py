@@ -27,6 +27,7 @@ Budget = TypeVar("Budget", ImageBudget, VideoBudget)
 _LEAST_VALUES = {
     "max_length": 2,
     "micro_batch_size": 1,
+    "max_media_tokens": 1,
     "global_batch_size": 1,
     "samples_per_epoch": 1,
     "balance_window": 1,
@@ -35,7 +36,7 @@ _LEAST_VALUES = {
     "num_workers": 0,
     "seed": 0,
 }
-_MAY_BE_UNSET = {"global_batch_size", "samples_per_epoch", "num_workers"}
+_MAY_BE_UNSET = {"max_media_tokens", "global_batch_size", "samples_per_epoch", "num_workers"}
 _THAT_ORDER_THE_DATA = (
     "max_length",
     "batching",
@@ -53,6 +54,7 @@ _THAT_ORDER_THE_DATA = (
     "objective",
     "mixture_schedule",
     "allow_overlap",
+    "max_media_tokens",
 )
 
 
@@ -69,6 +71,7 @@ class Settings:
     max_length: int
     batching: Batching
     micro_batch_size: int
+    max_media_tokens: int | None
     global_batch_size: int | None
     group_micro_batches: bool
     weight_by: WeightBy
@@ -111,6 +114,8 @@ class Settings:
             raise ConfigError(f'Your own collator needs batching="pad" or "bucket", not {self.batching!r}.')
         if self.share_prefixes and self.batching != "pack":
             raise ConfigError(f'share_prefixes needs batching="pack", not {self.batching!r}. Change one of the two.')
+        if self.max_media_tokens is not None and self.batching not in ("pack", "bucket"):
+            raise ConfigError(f'max_media_tokens needs batching="pack" or "bucket", not {self.batching!r}.')
         if self.context_parallel > 1 and self.batching not in ("pack", "stream"):
             raise ConfigError(f'context_parallel splits packs, so it needs batching="pack", not {self.batching!r}.')
         if self.batching == "stream" and self.weight_by != "samples":

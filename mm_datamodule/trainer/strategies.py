@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.model.mapped import cast_to_float32
 from mm_datamodule.model.sharding import layers_of, shard_by_layer, wider_adapters
 
 _COMPUTE_DTYPES = {"bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -35,6 +36,8 @@ def check_precision(trainer: Trainer) -> None:
 def shard(model: Any, trainer: Trainer) -> bool:
     """Have a sharding strategy shard the model layer by layer. Return whether the strategy is one that shards."""
     strategy = trainer.strategy
+    if not isinstance(strategy, ModelParallelStrategy):
+        cast_to_float32(model)
     if isinstance(strategy, FSDPStrategy):
         from torch.distributed.fsdp.wrap import CustomPolicy
 
