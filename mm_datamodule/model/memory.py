@@ -68,7 +68,7 @@ class MemoryModel:
         self._weight_bytes = cast_to if kind == "true" else None  # Lightning casts all weights to that
         self._compute_bytes = cast_to or head.weight.itemsize
         self._stream_bytes = self._compute_bytes if placement.strategy == "fsdp" else self._bytes_of(head.weight)
-        self._recomputes = bool(model.is_gradient_checkpointing)
+        self._recomputes = any(getattr(part, "gradient_checkpointing", False) for part in model.modules())
         layers = _layers_in([model.get_decoder()])
         self.state = self._state(model, layers)  # the bytes of weights, gradients and the optimizer
         self._decoder = self._stack(layers, is_trained=True, config=model.config.get_text_config())

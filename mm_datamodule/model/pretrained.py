@@ -67,8 +67,7 @@ def without_weights(
     build = partial(kind.from_config, trust_remote_code=trusted) if hasattr(kind, "from_config") else kind._from_config
     with torch.device("meta"):
         model = build(config, dtype=dtype)
-        if recompute:
-            model.gradient_checkpointing_enable()
+        model.gradient_checkpointing = recompute
         if lora is not None:
             model = _with_new_adapter(model, {**lora, "init_lora_weights": True})  # other ways read the weights
     freeze_parts(model, freeze)
