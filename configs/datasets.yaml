@@ -12,6 +12,7 @@ datasets:
   trajectories: {path: ../runs/shapes/trajectories.jsonl}
   books: {path: ../runs/shapes/books.jsonl}
   articles: {path: ../runs/shapes/articles.jsonl}
+  films: {path: ../runs/shapes/films.jsonl}
 mixtures:
   shapes: [pictures, "chats#50"]
   broad: [pictures, captions, chats]

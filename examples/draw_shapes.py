@@ -9,6 +9,7 @@ import sys
 import wave
 from pathlib import Path
 
+import av
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw
 
@@ -127,9 +128,20 @@ def article_row(singles):
     return {"texts": texts, "images": [name for image, _, _ in singles for name in (image, None)]}
 
 
+def film_row(folder, number, rng):
+    """A video in which the colour changes every two seconds, and a question that takes all of it to answer."""
+    colours, name = rng.choices(COLOURS, k=rng.randint(4, 12)), f"videos/{number}.mp4"
+    with av.open(str(folder / name), "w") as file:
+        stream = file.add_stream("mpeg4", rate=1, width=64, height=64)
+        for colour in np.repeat(colours, 2):
+            file.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (64, 64), str(colour)))))
+        file.mux(stream.encode())
+    return {"video": name, "question": "Which colours come, in order?", "answer": ", ".join(colours)}
+
+
 def main(folder):
     rng = random.Random(0)
-    for media in ("images", "sounds"):
+    for media in ("images", "sounds", "videos"):
         (folder / media).mkdir(parents=True, exist_ok=True)
     datasets = {
         "pictures": [picture_row(folder, number, rng) for number in range(200)],
@@ -151,6 +163,7 @@ def main(folder):
         "trajectories": [trajectory_row(rng) for _ in range(40)],
         "books": [book_row(rng) for _ in range(20)],
         "articles": [article_row(trained[start : start + 4]) for start in range(0, len(trained), 4)],
+        "films": [film_row(folder, number, rng) for number in range(16)],
     }
     for name, rows in datasets.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -24,6 +24,7 @@ from mm_datamodule import FineTuner
 from mm_datamodule.cli.main import main
 from tests import tiny
 from tests.lightning_parts import weights
+from tests.processes import on_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "recipes.md").read_text()
@@ -38,6 +39,7 @@ FAMILIES = {
     "dpo": "qwen2_5_vl",
     "speech": "qwen2_audio",
     "anneal": "idefics3",
+    "long_video": "qwen3_vl",
 }
 SMALL = shlex.split(
     "--trainer.accelerator=cpu --trainer.max_steps=2 --trainer.num_sanity_val_steps=0 "
@@ -190,6 +192,20 @@ def test_speech_labels_the_transcript_after_the_registrys_prompt(run):
     assert labelled(shown) == first_row("speech")["text"] + "<|im_end|>"
     run("fit --config configs/speech.yaml")
     assert has_learnt("runs/speech/adapter")
+
+
+@pytest.mark.slow
+def test_long_video_is_split_between_two_processes_and_trains_as_in_one(run, tiny_model):
+    short = "--data.video={max_tokens: 300}", "--trainer.precision=32"
+    assert "FSDP" in run("inspect --config configs/long_video.yaml", *short, "--data.global_batch_size=4")
+    fit = ["fit", "--config=configs/long_video.yaml", f"--model.model_name_or_path={tiny_model('qwen3_vl')}", *SMALL]
+    two = "--trainer.devices=2", "--trainer.strategy.init_args.data_parallel_size=2"
+    assert on_ranks(main, [*fit, *short, *two]) == [0, 0]
+    one = "--trainer.devices=1", "--trainer.strategy=auto", "--data.context_parallel=1"
+    run("fit --config configs/long_video.yaml", *short, *one, "--trainer.default_root_dir=runs/whole")
+    assert len(logged("whole", "train_loss")) == 2
+    for name in ("train_loss", "grad_norm"):
+        assert logged("long_video", name) == pytest.approx(logged("whole", name), rel=1e-4)
 
 
 def test_annealing_changes_the_mixture_at_its_step(run):
