@@ -64,7 +64,7 @@ def _measure_long(
     A template may drop reasoning when a question or a final answer follows it, which moves later answers forward. So
     once an answer lies past `max_length`, all later ones do only if it directly follows a question.
     """
-    measured: Measured = []
+    measured: list[Layout] = []
     past: Layout | None = None  # of the sample before, if its answer lies past max_length
     for_good, labels, characters = False, 0, 1
     for before, sample in zip([samples[0], *samples], samples[:-1], strict=False):
@@ -84,7 +84,25 @@ def _measure_long(
         for_good = bool(context) and context[-1].role == "user"
         labels += sum(end - start for start, end in layout.label_spans)
         characters += _characters(answer)
-    return measured + measure(samples[-1:])
+    [last] = measure(samples[-1:])
+    return [*(measured if isinstance(last, BadSampleError) else _leading_up_to(last, measured)), last]
+
+
+def _leading_up_to(last: Layout, layouts: list[Layout]) -> list[Layout]:
+    """Scale the final run of estimates, so that it ends where the last answer truly begins.
+
+    They count all earlier reasoning, which the template may drop, and a report would then advise too high a length.
+    """
+    exact = max(place for place, layout in enumerate(layouts) if FOLLOWS_MAX_LENGTH not in layout.notices)
+    first, goal = layouts[exact].label_spans[0][0], last.label_spans[0][0]
+    if goal <= first:
+        return layouts
+    scaled = layouts[: exact + 1]
+    for layout in layouts[exact + 1 :]:
+        [(start, end)] = layout.label_spans
+        moved = first + (start - first) * (goal - first) // (layouts[-1].length - first)
+        scaled.append(replace(layout, length=moved + end - start, label_spans=((moved, moved + end - start),)))
+    return scaled
 
 
 def _characters(*messages: Message) -> int:

@@ -199,6 +199,14 @@ def test_a_large_loss_stops_the_run_with_the_least_max_length_that_keeps_99_perc
         samples_in(data_of(None, batching=batching, max_length=advised - 1))
 
 
+def test_the_advised_length_for_many_answers_does_not_count_reasoning_that_is_dropped(data_of):
+    with pytest.raises(DataError) as stop:
+        data_of([conversation(random.Random(0), 60, "field")], max_length=200).setup("fit")
+    advised = int(re.search(r"Raise max_length to (\d+)", str(stop.value))[1])
+    longest = max(info.tokens for info, _, _ in samples_in(data_of(None, max_length=advised)))
+    assert advised < 1.05 * longest
+
+
 def test_a_stream_stops_long_before_its_end(data_of):
     batches = iter(data_of([conversation(random.Random(0), 12)] * 2000, batching="stream").train_dataloader())
     with pytest.raises(DataError, match="so far"):
