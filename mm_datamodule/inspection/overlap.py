@@ -16,6 +16,14 @@ def count_duplicates(split: PlannedSplit, dataset: int) -> int:
     return int(np.count_nonzero(ids[1:] == ids[:-1]))
 
 
+def repeated_media_notes(split: PlannedSplit) -> list[str]:
+    """Say, from the index that is there, whether `share_prefixes` is worth an estimate."""
+    media = media_of(split, range(len(split.datasets)))
+    if (distinct := len(np.unique(media))) == len(media):
+        return []
+    return [f"The rows have {len(media):,} media items, of which {distinct:,} differ, so share_prefixes may save much."]
+
+
 def shared_media_notes(train: PlannedSplit, validation: PlannedSplit) -> list[str]:
     evaluated = np.unique(media_of(validation, range(len(validation.datasets))))
     if not (shared := int(np.isin(evaluated, media_of(train, range(len(train.datasets)))).sum())):

@@ -23,7 +23,7 @@ from mm_datamodule.inspection.display import Displayed, unwrapped
 from mm_datamodule.inspection.epoch_figures import EpochFigures, Finding, measure_epoch
 from mm_datamodule.inspection.first_epoch import FirstEpoch
 from mm_datamodule.inspection.memory import MemoryFigures, gigabytes, memory_model
-from mm_datamodule.inspection.overlap import shared_media_notes
+from mm_datamodule.inspection.overlap import repeated_media_notes, shared_media_notes
 from mm_datamodule.inspection.page import Pictures, render_page
 from mm_datamodule.inspection.run_figures import RUN_COLUMNS, Flag, RunFigures, measure_run
 from mm_datamodule.inspection.sharing import is_quick_to_estimate, is_sharing
@@ -159,7 +159,9 @@ def inspect_data(
         pictures = Pictures(train.index, first.steps, train.plan_settings)
         heaviest = whole_run.heaviest if whole_run and whole_run.heaviest else epoch.heaviest
         needed = MemoryFigures.of(memory, heaviest.memory or 0) if memory else None
-        notes = first.notes + [_NOT_ESTIMATED] * (estimate_sharing is None and not estimate and not is_sharing(train))
+        notes = first.notes
+        if estimate_sharing is None and not estimate and not is_sharing(train):
+            notes += [*repeated_media_notes(train), _NOT_ESTIMATED]
     validation: tuple[DatasetFigures, ...] = ()
     if settings.has("val"):
         validation = _all_rows(planned[1]) if planned else count_rows(splits[1].selection)

@@ -10,7 +10,7 @@ from mm_datamodule.model.trees import check_shareable
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.types.text import counted
 
-_MOST_ROWS_UNASKED = 100_000  # the estimate indexes them all again, reads their media, and holds their tree in memory
+_MOST_ROWS_UNASKED = 1000  # the estimate indexes them all again, and reads their media
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -167,3 +167,10 @@ def test_inspect_counts_the_images_that_training_shares_with_validation(tmp_path
         "has 2 of the validation data's 4 media items" in note
         for note in inspect_data(data, estimate_sharing=False).notes
     )
+
+
+def test_inspect_says_that_rows_have_images_in_common_without_a_second_index(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr("mm_datamodule.inspection.sharing._MOST_ROWS_UNASKED", 5)
+    path = write_rows(tmp_path / "a.jsonl", [chat("a", "cat", [photo]) for photo in images(tmp_path, 2) * 3])
+    report = inspect_data(MultimodalDataModule(tiny_model("qwen2_vl"), mixture=path, max_length=128))
+    assert report.epoch.sharing is None and "6 media items, of which 2 differ" in report.notes[0]
