@@ -20,7 +20,7 @@ SAMPLES = 100_000
 SIZES = SAMPLES, 10 * SAMPLES
 DATASETS = 2, 30, 200
 RANKS = 64
-_TOPICS, _STRETCHES = 200, 20
+_TOPICS, _SPANS = 200, 20
 
 
 def timed(work):
@@ -86,8 +86,8 @@ def installed(names):
 
 
 def make_planner(workload, *, label_tokens=None, sizes=None, weights=None, **settings):
-    units = samples_of(workload.lengths, label_tokens, workload.media_tokens)
-    return ArrayPlanner(units, PlanSettings(max_length=workload.capacity, **settings), sizes, weights)
+    samples = samples_of(workload.lengths, label_tokens, workload.media_tokens)
+    return ArrayPlanner(samples, PlanSettings(max_length=workload.capacity, **settings), sizes, weights)
 
 
 def packers():
@@ -240,9 +240,9 @@ def fairness():
         logs = np.log(workload.lengths)
 
         def figures(ids, steps, logs=logs, topics=topics):
-            stretches = steps * _STRETCHES // (steps[-1] + 1)
+            spans = steps * _SPANS // (steps[-1] + 1)
             of_steps = [unevenness(steps, values[ids]) for values in (rows / count, logs, datasets, topics)]
-            return np.array([*of_steps, *(unevenness(stretches, values[ids]) for values in (logs, topics))])
+            return np.array([*of_steps, *(unevenness(spans, values[ids]) for values in (logs, topics))])
 
         plan = make_planner(workload, sizes=sizes, micro_batches_per_step=RANKS, balance_window=window).epoch(0)
         measured, random = figures(plan.sample_ids, np.repeat(np.arange(len(plan)), np.diff(plan.offsets[::RANKS]))), []

@@ -1,6 +1,6 @@
 """How fast and how well packs are planned as trees. Run `python -m benchmarks.sharing [SAMPLES]`.
 
-The samples are numbers alone. Each is a path of trunks, and has the marks that the index would give it.
+The samples are numbers alone. Each is a path of trunks, and has the hashes that the index would give it.
 """
 
 import sys
@@ -16,7 +16,7 @@ CAPACITY = 4096
 
 
 def workloads(count, rng):
-    """Yield a name, and for each level of trunks: each sample's trunk, its tokens, and how many marks lie in it."""
+    """Yield a name, and for each level of trunks: each sample's trunk, its tokens, and how many hashes lie in it."""
     everyone, alone = np.zeros(count, np.int64), np.arange(count)
     images, documents = rng.integers(count // 5, size=count), rng.integers(count // 40, size=count)
     yield "Nothing to share", [(alone, 10 + alone % 200, 6)]
@@ -26,12 +26,12 @@ def workloads(count, rng):
     yield "Forty questions a document", [(documents, 500 + documents % 2000, 30)]
 
 
-def marks_of(levels, rng):
+def hashes_of(levels, rng):
     depths, digests, start, path = [], [], 0, 0
-    for trunks, tokens, marks in levels:
+    for trunks, tokens, hashes in levels:
         path = path + rng.integers(2**56, size=trunks.max() + 1)[trunks]
-        for mark in range(1, marks + 1):
-            depths.append((start + tokens * mark // marks).astype(np.int32))
+        for number in range(1, hashes + 1):
+            depths.append((start + tokens * number // hashes).astype(np.int32))
             digests.append(path * 127 + rng.integers(2**56))
         start = start + tokens
     samples = np.repeat(np.arange(len(start), dtype=np.int32), len(depths))
@@ -43,14 +43,14 @@ def main(count):
     rng = np.random.default_rng(0)
     print("| Data | Tokens not computed | Fill | Seconds | Without sharing |\n| --- | --- | --- | --- | --- |")
     for name, levels in workloads(count, rng):
-        marks, trunks = marks_of(levels, rng)
+        hashes, trunks = hashes_of(levels, rng)
         own = np.clip(rng.lognormal(4.3, 0.7, count), 4, 1000).astype(np.int32)
         lengths = (trunks + own).astype(np.int32)
         common = samples_of(lengths, own - 1), PlanSettings(max_length=CAPACITY)
         began = time.process_time()
         ArrayPlanner(*common).epoch(0)
         without = time.process_time() - began
-        plan = ArrayPlanner(*common, tree=grow_tree(marks, lengths, trunks, np.arange(count))).epoch(0)
+        plan = ArrayPlanner(*common, tree=grow_tree(hashes, lengths, trunks, np.arange(count))).epoch(0)
         seconds = time.process_time() - began - without
         tokens, shared = lengths.sum(), plan.shared.sum()
         fill = (tokens - shared) / len(plan.costs) / CAPACITY

@@ -7,9 +7,10 @@ dataset is a position in a seeded order of its samples, which were sorted by len
 import base64
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy as np
 from mm_datamodule.errors import UserError
 from mm_datamodule.index.filtered import IndexedDataset
 from mm_datamodule.index.fitting import LengthRules
+from mm_datamodule.index.selection import SelectedShare
 from mm_datamodule.migrations.old_data import (
     LostPositionError,
     OldComponent,
@@ -28,7 +30,7 @@ from mm_datamodule.migrations.old_data import (
 )
 from mm_datamodule.mixture import RowSet
 from mm_datamodule.planning.arrays import Ints
-from mm_datamodule.planning.groups import Samples, Sorting
+from mm_datamodule.planning.groups import SAMPLE, Samples, Sorting
 from mm_datamodule.planning.order import PassOrder
 from mm_datamodule.storage.array_text import array_from_text
 from mm_datamodule.storage.digests import digest
@@ -39,68 +41,92 @@ _MOST_ROWS_READ = 2_000_000  # to see that they are the same. A larger dataset h
 Plain = Mapping[str, Any]
 
 
-class SavedCourse:
+class SavedProgress:
     def __init__(self, old: OldData) -> None:
         self._old, self._plain = old, json.loads(zlib.decompress(base64.b85decode(old.state["course"])))
-        self.changes: list[str] = []  # sentences on the datasets that are not what they were
-        standings = self._plain["standings"][1]
-        self._datasets = {name: self._find(one) for name, one in {one["dataset"]: one for one in standings}.items()}
+        self._first_components, self._components = self._plain["standings"]  # as its plan began, and now
+        self._largest = {one["dataset"]: one for one in self._components if one["rank"] == 0}
+        self.changes: list[str] = []  # sentences on what is not as it was
+        self._datasets = {name: self._find(one) for name, one in self._largest.items()}
         if "mixture_schedule" not in old.state["settings"]:
-            found = {name: self._datasets.get(name) for name in self._plain["trained_on"]}
-            names = {name: dataset.name if dataset else name for name, dataset in found.items()}
-            present = [dataset.name for dataset in old.indexed]
-            self.changes += (f"Dataset {name!r} is new." for name in present if name not in names.values())
-            self.changes += (
-                f"Dataset {name!r} is no longer in the mixture." for name in names if names[name] not in present
-            )
+            self.changes += self._other_datasets()
+        if not self.changes and self._has_the_same_mixture is False:
+            self.changes.append("The mixture differs in its weights or its repeats.")
 
     def components(self) -> list[OldComponent]:
         components = []
-        for standing in self._plain["standings"][1]:
-            if dataset := self._datasets[standing["dataset"]]:
-                times = self._times(dataset, standing["rows"]["size"], standing["records"])
-                rows = self._rows(standing["rows"])
-                components.append(OldComponent(dataset=dataset, rank=standing["rank"], rows=rows, times=times))
+        for saved in self._components:
+            if dataset := self._datasets[saved["dataset"]]:
+                times = self._times(dataset, saved["rows"]["size"], saved["records"])
+                rows = self._rows(saved["rows"])
+                components.append(OldComponent(dataset=dataset, rank=saved["rank"], rows=rows, times=times))
         return components
 
-    def origin_if_plain(self) -> tuple[int, int] | None:
+    def start_if_plain(self) -> tuple[int, int] | None:
         """Return the epoch and total steps at which the run began, if a new run from there still gets its plan."""
-        old, (epoch, _, total_steps) = self._old, self._plain["origin"]
-        was_plain = old.state["planner"] == 2 and not self._plain["standings"][0] and not old.settings.share_prefixes
-        if not was_plain or old.selection.schedule or self.changes:
+        if self._first_components or self._old.selection.schedule or self.changes or not self._has_the_same_mixture:
             return None
+        epoch, _, total_steps = self._plain["origin"]
+        return epoch, total_steps
 
-        def digest_of(dataset: int, rows: RowSet) -> str | None:
-            samples = old.samples(old.indexed[dataset], rows.mask())
-            return samples_digest(samples) if len(samples) else None
+    @cached_property
+    def _has_the_same_mixture(self) -> bool | None:
+        """One digest covered the mixture and its samples. So it is None if those differ, or shared prefixes."""
+        old = self._old
+        if old.state["planner"] != 2 or old.settings.share_prefixes:
+            return None
+        datasets = [self._digest(number, old.selection.rows_of(number)) for number in range(len(old.indexed))]
+        if "".join(one[:4] for one in datasets[:64]) != old.state["datasets"]:
+            return None
+        shares = [(step, one.weight, self._parts_of(one)) for step, own in old.selection.mixtures for one in own]
+        return bool(digest(*datasets, digest(repr(shares))) == old.state["data"])
 
-        taken = []
-        for share in old.selection.shares:
-            layers = ((part, *layer) for part in share.parts for layer in part.numbered.layers())
-            parts = [
-                (part.dataset, digest_of(part.dataset, rows), part.repeats * times) for part, rows, times in layers
-            ]
-            taken.append((0, share.weight, [part for part in parts if part[1]]))
-        whole = (samples_digest(old.samples(one, old.selection.rows_of(n).mask())) for n, one in enumerate(old.indexed))
-        return (epoch, total_steps) if digest(*whole, digest(repr(taken))) == old.state["data"] else None
+    def _parts_of(self, share: SelectedShare) -> list[tuple[int, str, int]]:
+        parts = [
+            (part.dataset, self._digest(part.dataset, rows), part.repeats * times)
+            for part in share.parts
+            for rows, times in part.numbered.layers()
+        ]
+        return [part for part in parts if part[1] != samples_digest(np.zeros(0, SAMPLE))]
 
-    def _find(self, standing: Plain) -> IndexedDataset | None:
-        """Return the dataset that has a standing's rows at the same numbers."""
-        old, name, size = self._old, standing["dataset"], standing["rows"]["size"]
-        saved_names = {one["dataset"] for one in self._plain["standings"][1]}
-        namesake = next((one for one in old.indexed if one.name == name), None)
-        renamed = [one for one in old.indexed if one.name not in saved_names and one.size == size]
-        for dataset in [namesake] if namesake else [*renamed, self._removed(name, size)]:
-            if dataset is None or dataset.size < size:
+    def _digest(self, dataset: int, rows: RowSet) -> str:
+        return samples_digest(self._old.samples(self._old.indexed[dataset], rows.mask()))
+
+    def _other_datasets(self) -> Iterator[str]:
+        old, counts = self._old, {}  # how many rows the mixture took of each dataset, under its present name
+        for name in self._plain["trained_on"]:
+            found, saved = self._datasets.get(name), self._largest.get(name)  # it has none before its first step
+            counts[found.name if found else name] = saved and saved["rows"]["count"]
+        for number, dataset in enumerate(old.indexed):
+            if dataset.name not in counts:
+                yield f"Dataset {dataset.name!r} is new."
                 continue
-            if size > _MOST_ROWS_READ or content_digest(dataset.dataset, size) == standing["content"]:
-                self.changes += [f"Dataset {name!r} has more rows."] * (dataset.size > size and dataset is namesake)
-                return dataset
+            is_alike = counts.pop(dataset.name) in (None, old.selection.rows_of(number).count)
+            if not (is_alike or self._has_the_same_mixture):
+                yield f"The mixture takes another number of rows from {dataset.name!r}."
+        yield from (f"Dataset {name!r} is no longer in the mixture." for name in counts)
+
+    def _find(self, saved: Plain) -> IndexedDataset | None:
+        """Return the dataset that has a saved component's rows at the same numbers."""
+        old, name, size = self._old, saved["dataset"], saved["rows"]["size"]
+
+        def has_the_rows(dataset: IndexedDataset) -> bool:
+            if dataset.size < size:
+                return False
+            return size > _MOST_ROWS_READ or content_digest(dataset.dataset, size) == str(saved["content"])
+
+        namesake = next((one for one in old.indexed if one.name == name), None)
         if namesake is None:
-            return None
+            renamed = [one for one in old.indexed if one.name not in self._largest and one.size == size]
+            return next((one for one in [*renamed, self._removed(name, size)] if one and has_the_rows(one)), None)
+        if has_the_rows(namesake):
+            if namesake.size > size:
+                self.changes.append(f"Dataset {name!r} has more rows.")
+            return namesake
         if namesake.size != size:
             self.changes.append(
-                f"Dataset {name!r} has been edited, and release 0.2.0 could not follow that. It starts afresh."
+                f"Dataset {name!r} has been edited, and release 0.2.0 knew rows only by their numbers, so it starts "
+                "afresh. To keep its progress, resume once on the rows as they were, save a checkpoint, and edit then."
             )
             return None
         self.changes.append(
@@ -123,6 +149,7 @@ class SavedCourse:
         return RowSet.of(pool).taking(plain["count"], head=plain["head"]).mask()
 
     def _times(self, dataset: IndexedDataset, size: int, records: Sequence[int]) -> Ints:
+        """Return the counts as `OldComponent` has them."""
         epoch, times = self._old.state["epoch"], np.zeros((2, size, 1), np.int32)
         for record in (self._plain["records"][number] for number in records):
             if "times" in record:
@@ -130,17 +157,26 @@ class SavedCourse:
                 times[1] *= record["epoch"] == epoch
                 continue
             samples = self._sorted_samples(dataset, record)
-            times = np.pad(times, [(0, 0), (0, 0), (0, max(int(samples["part"].max()) + 1 - times.shape[2], 0))])
+            missing_parts = max(int(samples["part"].max()) + 1 - times.shape[2], 0)
+            times = np.pad(times, [(0, 0), (0, 0), (0, missing_parts)])
             own = times[:, samples["row"], samples["part"]]
             _walk(own, record, in_this_epoch=record["epoch"] == epoch)
-            own[0] -= max(own[0].min() - 1, 0)
+            own[0] -= max(own[0].min() - 1, 0)  # it kept one of the passes that all samples had had
             times[:, samples["row"], samples["part"]] = own
         return times
 
     def _sorted_samples(self, dataset: IndexedDataset, record: Plain) -> Samples:
         """Return the first sample of each group that the record's positions went through."""
         recipe, measuring, old = record["recipe"], record["measuring"], self._old
-        rules = LengthRules(**recipe["rules"] | {"bounds": tuple(recipe["rules"]["bounds"])})
+        saved = recipe["rules"]
+        rules = LengthRules(
+            max_length=saved["max_length"],
+            overlong=saved["overlong"],
+            bounds=tuple(saved["bounds"]),
+            has_pairs=dataset.dataset.has_pairs,
+            group_slots=saved["pair_slots"],
+            separator=saved["separator"],
+        )
         settings = replace(old.settings, max_length=rules.max_length, overlong=rules.overlong)
         opened = old.configured.with_settings(settings).open_dataset(dataset.dataset.source.spec, "train")
         budgets = {"image": ImageBudget(**measuring["image"]), "video": VideoBudget(**measuring["video"])}
@@ -171,16 +207,19 @@ def _walk(times: Ints, record: Plain, *, in_this_epoch: bool) -> None:
         members = np.arange(size) if is_last else np.flatnonzero(before <= before.min() + number)
         order = PassOrder(size=size, take=route["take"], key=route["key"], reshuffles=route["reshuffles"])
         end = stop if is_last else min(stop, start + size)
-        for counts, low in zip(times[: 1 + in_this_epoch], (first, max(first, epoch_start)), strict=False):
-            low = max(low, start)
+        spans = [(times[0], max(first, start))]
+        if in_this_epoch:
+            spans.append((times[1], max(first, start, epoch_start)))
+        for counts, low in spans:
             if low < end:
                 counts[members] += _visits(order, end - start) - _visits(order, low - start)
-                np.subtract.at(counts, members[order.places(pending[(pending >= low) & (pending < end)] - start)], 1)
+                untrained = pending[(pending >= low) & (pending < end)]
+                np.subtract.at(counts, members[order.places(untrained - start)], 1)
 
 
 def _visits(order: PassOrder, positions: int) -> Ints:
     """Return how often the first positions have visited each place."""
     passes, rest = divmod(positions, order.size)
-    return passes + np.bincount(order.places(np.arange(positions - rest, positions)), minlength=order.size).astype(
-        np.int32
-    )
+    visits = np.full(order.size, passes, np.int32)
+    visits[order.places(np.arange(positions - rest, positions))] += 1
+    return visits

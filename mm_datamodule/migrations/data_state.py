@@ -14,7 +14,7 @@ import numpy as np
 from mm_datamodule.errors import DataError
 from mm_datamodule.index.filtered import IndexedDataset
 from mm_datamodule.migrations import data_0_1_0
-from mm_datamodule.migrations.data_0_2_0 import SavedCourse
+from mm_datamodule.migrations.data_0_2_0 import SavedProgress
 from mm_datamodule.migrations.old_data import (
     LEFT_OUT_KEY,
     UNLESS_SAVED,
@@ -93,34 +93,36 @@ def _sides(old: OldData, train: OpenSplit) -> dict[str, Any]:
 
 
 def _of_plan(old: OldData, train: PlannedSplit) -> dict[str, Any]:
-    state, changes = old.state, []
-    where = {name: state[name] for name in ("epoch", "step", "total_steps")}
-    if "course" in state:
-        course = SavedCourse(old)
-        if origin := course.origin_if_plain():
-            begun = replace(_held_out(old, train.indexed), epoch=origin[0], total_steps=origin[1])
-            begun = replace(begun, datasets=tuple(replace(one, has_counted_all=True) for one in begun.datasets))
-            if _has_the_same_plan(split := train.reopened(begun), old):
-                return describe(split) | split.saved(**where) | {"changed": origin != (0, 0)}
-        components, changes = course.components(), course.changes
+    where = {name: old.state[name] for name in ("epoch", "step", "total_steps")}
+    if "course" not in old.state:
+        components, changes = data_0_1_0.components_of(old), []
     else:
-        components = data_0_1_0.components_of(old)
-    split = train.reopened(_progress(old, train, components))
+        saved = SavedProgress(old)
+        start = saved.start_if_plain()
+        if start and (split := _with_the_same_plan(old, train, *start)):
+            return describe(split) | split.saved(**where) | {"changed": start != (0, 0)}
+        components, changes = saved.components(), saved.changes
+    progress = _progress(old, train, components)
+    trained = sum(int(one.times[1].sum()) for one in components)
+    epoch_size = train.reopened(progress).plans.first.rates.epoch_size
+    split = train.reopened(replace(progress, epoch_left=Fraction(max(epoch_size - trained, 0), epoch_size)))
     return describe(split) | split.saved(**where) | {"changed": True, "known_changes": changes}
 
 
-def _has_the_same_plan(split: PlannedSplit, old: OldData) -> bool:
+def _with_the_same_plan(old: OldData, train: PlannedSplit, epoch: int, total_steps: int) -> PlannedSplit | None:
+    """Return the split as it is for a new run from that point, if that has the old run's steps."""
+    sides = _held_out(old, train.indexed)
+    datasets = tuple(replace(one, has_counted_all=not total_steps) for one in sides.datasets)
+    split = train.reopened(replace(sides, epoch=epoch, total_steps=total_steps, datasets=datasets))
     state, saved = old.state, UNLESS_SAVED | old.state["settings"]
-    is_set_alike = all(saved.get(name, value) == value for name, value in describe(split)["settings"].items())
-    statistics = zip(split.index.statistics, old.indexed, strict=True)
-    has_same_samples = all(
-        now.totals["samples"] == np.count_nonzero(~old.samples(one, old.selection.rows_of(n).mask())["attached"])
-        for n, (now, one) in enumerate(statistics)
-    )
-    if not (is_set_alike and has_same_samples):
-        return False
+    if any(saved.get(name, value) != value for name, value in describe(split)["settings"].items()):
+        return None
+    for number, statistics in enumerate(split.index.statistics):  # rows may now be left out
+        samples = old.samples(old.indexed[number], old.selection.rows_of(number).mask())
+        if statistics.totals["samples"] != np.count_nonzero(~samples["attached"]):
+            return None
     coming = split.plans.steps(state["epoch"], state["step"], state["step"] + 1)
-    return not state["plan"] or state["plan"] == "".join(map(steps_digest, coming))
+    return split if state["plan"] in ("", "".join(map(steps_digest, coming))) else None
 
 
 def _progress(old: OldData, train: PlannedSplit, components: Sequence[OldComponent]) -> Progress:
@@ -130,31 +132,27 @@ def _progress(old: OldData, train: PlannedSplit, components: Sequence[OldCompone
     present = {dataset.name: dataset for dataset in train.indexed}
     datasets: dict[str, DatasetProgress] = {}
     for one in components:
-        dataset, size = present.get(one.dataset.name, one.dataset), one.rows.size
-        times = one.times[1 if takes_whole_passes and dataset.name in present else 0]
-        before = datasets.get(dataset.name) or DatasetProgress(
-            name=dataset.name,
-            rows=RowList.of(dataset),
-            held_out=_padded(old.held_out(size), dataset),
-            is_new=~_padded(~Mask.empty(size), dataset),
-        )
+        dataset, (in_all, in_epoch) = present.get(one.dataset.name, one.dataset), one.times
+        times = in_epoch if takes_whole_passes and dataset.name in present else in_all
         own = ComponentProgress(rows=_padded(one.rows, dataset), times=_by_sample(times, dataset), epoch=state["epoch"])
-        datasets[dataset.name] = replace(
-            before,
-            components={**before.components, one.rank: own},
-            has_counted_all=before.has_counted_all and np.array_equal(times > 0, one.times[0] > 0),
-        )
+        has_lost_passes = not np.array_equal(times > 0, in_all > 0)
+        before = datasets.get(dataset.name) or _untrained(old, dataset, one.rows.size)
+        datasets[dataset.name] = before.with_component(one.rank, own, has_lost_passes=has_lost_passes)
+    # The datasets of a schedule's later mixtures have no components yet, but their rows are already held out.
     later = [one for one in train.indexed if one.name not in datasets and "mixture_schedule" in state["settings"]]
-    sides = 2 if train.index.has_pairs else 1
-    trained = sum(int(one.times[1, :, : None if sides == 1 else 1].sum()) for one in components)
     return Progress(
         epoch=state["epoch"],
         step=state["step"],
         total_steps=state["total_steps"],
-        epoch_left=max(1 - Fraction(trained, train.plans.first.rates.epoch_size), Fraction(0)),
         val_fraction=old.settings.val_fraction,
-        datasets=(*datasets.values(), *_held_out(old, later).datasets),
+        datasets=(*datasets.values(), *(_untrained(old, one, one.size) for one in later)),
     )
+
+
+def _untrained(old: OldData, dataset: IndexedDataset, size: int) -> DatasetProgress:
+    """The dataset had `size` rows. Any others have been appended since."""
+    held_out, is_old = _padded(old.held_out(size), dataset), _padded(~Mask.empty(size), dataset)
+    return DatasetProgress(name=dataset.name, rows=RowList.of(dataset), held_out=held_out, is_new=~is_old)
 
 
 def _padded(mask: Mask, dataset: IndexedDataset) -> Mask:

@@ -95,8 +95,8 @@ class WarmupCosine(LambdaLR):
             self._curve = whole
             return
         self._curve = whole.joined_at(step, share, rising_to) if share else whole.warming_up_again_at(step)
-        course = f"goes on from {share:.1%} of its peak" if share else "had come down to 0, so it warms up again"
-        news = f"After step {step:,} the learning rate {course}, and reaches 0 after step {whole.total_steps:,}."
+        outlook = f"goes on from {share:.1%} of its peak" if share else "had come down to 0, so it warms up again"
+        news = f"After step {step:,} the learning rate {outlook}, and reaches 0 after step {whole.total_steps:,}."
         if self._curve.top_share >= _TOO_LOW * whole.share(step):
             rank_zero_info(news)
         else:

@@ -164,7 +164,7 @@ def test_a_group_too_large_for_a_pack_is_split_and_its_trunk_repeated():
     assert planner.steps == 30
 
 
-def test_bundles_that_would_leave_packs_half_empty_are_split_if_their_trunks_are_short():
+def test_groups_that_would_leave_packs_half_empty_are_split_if_their_trunks_are_short():
     rng = random.Random(0)
     rows = [[Written([(image, 40), [TURN], text(rng, 45, 65)])] for image in range(100) for _ in range(10)]
     planner, samples = planner_of(rows, max_length=1000)

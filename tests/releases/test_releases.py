@@ -90,6 +90,14 @@ def test_a_first_releases_checkpoint_takes_a_new_mixture_by_a_schedule_and_says_
         assert resumed(checkpoint, mixture="second#50", on_changed_data="restart")[0]
 
 
+@pytest.mark.parametrize(
+    ("mixture", "change"), [("first*3+second#50", "repeats"), ("first*2+second", "number of rows")]
+)
+def test_another_mixture_stops_the_resume_of_the_last_releases_checkpoint(mixture, change):
+    with pytest.raises(DataError, match=change):
+        resumed(Path(__file__).parent / "0.2.0" / "pack.ckpt", mixture=mixture)
+
+
 def test_the_checkpoints_are_here():
     assert {(path.parent.name, path.stem) for path in CHECKPOINTS} >= {
         *(("0.1.0", name) for name in ("pack", "bucket", "stream")),
