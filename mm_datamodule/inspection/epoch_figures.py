@@ -112,7 +112,7 @@ def measure_epoch(
     split: PlannedSplit, epoch: FirstEpoch, estimate_sharing: bool, memory: MemoryModel | None
 ) -> EpochFigures:
     plan, settings = epoch.steps, split.plan_settings
-    lengths, units = plan.samples["length"], sum(epoch.totals["samples"])
+    lengths, drawn = plan.samples["length"], sum(epoch.totals["samples"])
     tokens, multiple = int(lengths.sum(dtype=np.int64)), settings.pad_to_multiple_of
     packed = settings.batching == "pack"
     slots = len(plan.costs) * settings.budget if packed else _padded_slots(lengths, plan.offsets, multiple)
@@ -123,7 +123,7 @@ def measure_epoch(
         steps=split.trained_steps,
         planned_steps=split.steps,
         micro_batches_per_step=split.micro_batches_per_step,
-        samples=units * (2 if split.index.has_pairs else 1),
+        samples=drawn * (2 if split.index.has_pairs else 1),
         tokens=sum(epoch.totals["tokens"]),
         label_tokens=sum(epoch.totals["label_tokens"]),
         efficiency=(tokens - int(plan.samples["shared"].sum(dtype=np.int64))) / slots,
@@ -133,7 +133,7 @@ def measure_epoch(
         wider_windows=_wider_windows(split, plan, imbalance),
         heaviest=heaviest_of(plan, settings, memory, float(plan.costs.mean())),
         sharing=measure_sharing(split, epoch) if estimate_sharing or is_sharing(split) else None,
-        pairs=units if split.index.has_pairs else None,
+        pairs=drawn if split.index.has_pairs else None,
     )
 
 

@@ -153,20 +153,20 @@ def _heaviest_of_later(
 
 def _altered_epochs(split: PlannedSplit, end: int) -> Iterator[str]:
     for earlier, plan in pairwise(split.plans.all):
-        origin = plan.progress
-        if not origin.step or origin.total_steps > end:
+        begun = plan.progress
+        if not begun.step or begun.total_steps > end:
             continue
-        before, after = earlier.trained_in(origin.epoch), plan.trained_in(origin.epoch)
-        change = f"The change at step {origin.total_steps:,}"
-        if after == origin.step:
+        before, after = earlier.trained_in(begun.epoch), plan.trained_in(begun.epoch)
+        change = f"The change at step {begun.total_steps:,}"
+        if after == begun.step:
             yield (
-                f"{change} ends epoch {origin.epoch} at once, after {after:,} of its {before:,} steps, since it has "
+                f"{change} ends epoch {begun.epoch} at once, after {after:,} of its {before:,} steps, since it has "
                 "already had all that the new mixture asks for."
             )
         elif after < before:
-            yield f"{change} ends epoch {origin.epoch} early, after {after:,} of its {before:,} steps."
+            yield f"{change} ends epoch {begun.epoch} early, after {after:,} of its {before:,} steps."
         elif after > before:
-            yield f"{change} lengthens epoch {origin.epoch} from {before:,} to {after:,} steps."
+            yield f"{change} lengthens epoch {begun.epoch} from {before:,} to {after:,} steps."
 
 
 def _unreached(split: PlannedSplit, end: int, ended_by: Flag | None) -> Iterator[str]:
