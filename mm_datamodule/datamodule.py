@@ -34,6 +34,7 @@ from mm_datamodule.run.settings import (
     parse_schedule,
 )
 from mm_datamodule.run.state import make_state, restore
+from mm_datamodule.trainer.feature_cache import FeatureCache
 from mm_datamodule.trainer.finetuner import FineTuner
 from mm_datamodule.trainer.launch import check_strategy, launch_of, settle_accumulation
 from mm_datamodule.trainer.lightning_internals import avoid_inference_mode
@@ -205,6 +206,7 @@ class MultimodalDataModule(LightningDataModule):
         # One DataModule may serve several Trainers, and plain loops between them. Each use is a run of its own.
         self._latest: tuple[Trainer | None, LoaderFactory] | None = None
         self._last_fit: Run | None = None
+        self._feature_cache: FeatureCache | None = None  # from use_feature_cache
         if not settings.has("val") and type(self).val_dataloader is MultimodalDataModule.val_dataloader:
             # Lightning takes the hook's presence for validation data, and would warn of it.
             self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
@@ -312,6 +314,7 @@ class MultimodalDataModule(LightningDataModule):
         if self._latest is None or self._latest[0] is not trainer:
             launch = launch_of(trainer, self._data_parallel, self._configured.settings.context_parallel)
             run = Run(self._configured, launch, announce=rank_zero_info)
+            run.feature_cache = self._feature_cache
             self._latest = trainer, LoaderFactory(run)
         return self._latest[1]
 

@@ -21,6 +21,7 @@ from mm_datamodule.inspection.dataset_figures import (
 )
 from mm_datamodule.inspection.display import Displayed, unwrapped
 from mm_datamodule.inspection.epoch_figures import EpochFigures, Finding, measure_epoch
+from mm_datamodule.inspection.features import feature_cache_notes
 from mm_datamodule.inspection.first_epoch import FirstEpoch
 from mm_datamodule.inspection.memory import MemoryFigures, gigabytes, memory_model
 from mm_datamodule.inspection.overlap import repeated_media_notes, shared_media_notes
@@ -162,6 +163,7 @@ def inspect_data(
         notes = first.notes
         if estimate_sharing is None and not estimate and not is_sharing(train):
             notes += [*repeated_media_notes(train), _NOT_ESTIMATED]
+        notes += feature_cache_notes(train, whole_run)
     validation: tuple[DatasetFigures, ...] = ()
     if settings.has("val"):
         validation = _all_rows(planned[1]) if planned else count_rows(splits[1].selection)

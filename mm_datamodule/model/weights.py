@@ -33,7 +33,7 @@ def _is_idle_adapter(name: str, parameters: Mapping[str, Tensor]) -> bool:
 @contextmanager
 def borrowed_weights(module: nn.Module, weights: Mapping[str, Tensor], *, sharded: bool) -> Iterator[None]:
     """Load whole `weights` into a module, whose own wait in host memory. If it is sharded, all ranks must call this."""
-    with _local_tensors(module) as tensors:
+    with local_tensors(module) as tensors:
         own = [tensor.to("cpu", copy=True) for tensor in tensors]
     try:
         if sharded:
@@ -44,13 +44,19 @@ def borrowed_weights(module: nn.Module, weights: Mapping[str, Tensor], *, sharde
             module.load_state_dict(weights, strict=False)
         yield
     finally:
-        with _local_tensors(module) as tensors:
+        with local_tensors(module) as tensors:
             for tensor, saved in zip(tensors, own, strict=True):
                 tensor.copy_(saved)
 
 
+def is_sharded(module: nn.Module) -> bool:
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    return any(isinstance(part, FSDPModule | FullyShardedDataParallel) for part in module.modules())
+
+
 @contextmanager
-def _local_tensors(module: nn.Module) -> Iterator[list[Tensor]]:
+def local_tensors(module: nn.Module) -> Iterator[list[Tensor]]:
     """Yield this rank's part of each weight, to be read or written.
 
     Both kinds of FSDP keep the outermost weights gathered after a forward pass, and would go on using that copy.
