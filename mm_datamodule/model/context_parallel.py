@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from mm_datamodule.batching.batch_info import BatchInfo
+from mm_datamodule.batching.cached_media import CachedMedia
 from mm_datamodule.batching.collators import PackingCollator
 from mm_datamodule.batching.pack_layout import read_layout
 from mm_datamodule.batching.trees import has_builtin_adapt_pack
@@ -51,8 +52,11 @@ def split_between_peers(model: Any, batch: Mapping[str, Any], info: BatchInfo | 
     if info is None or (peers := peers_of(info)) is None:
         yield batch
         return
-    _check_same_batch(peers, batch, info)
-    with _split(model, batch, peers) as marked:
+    tokens, cached = zip(*peers.numbers(_checksums(batch)), strict=True)
+    if len(set(tokens)) > 1:  # they would wait for ever, or attend to each other's tokens
+        raise _unlike_batches(info)
+    # One may find features in the cache that another does not. Each then runs the tower on what it lacks.
+    with _split(model, batch, peers, deals_media=len(set(cached)) == 1) as marked:
         yield marked
 
 
@@ -77,7 +81,7 @@ def check_splittable(encoder: Encoder, max_length: int) -> None:
 
 
 @contextmanager
-def _split(model: Any, batch: Mapping[str, Any], peers: Peers) -> Iterator[Mapping[str, Any]]:
+def _split(model: Any, batch: Mapping[str, Any], peers: Peers, *, deals_media: bool) -> Iterator[Mapping[str, Any]]:
     nested = models_around_decoder(model)
     if not nested or not is_prepared(nested[-1]):
         raise ConfigError(
@@ -89,7 +93,8 @@ def _split(model: Any, batch: Mapping[str, Any], peers: Peers) -> Iterator[Mappi
         take, join = partial(_take_part, peers), partial(_join_parts, peers, sum(layout.lengths))
         hooks.enter_context(decoder.register_forward_pre_hook(take, with_kwargs=True))
         hooks.enter_context(decoder.register_forward_hook(join, prepend=True))
-        deal_out_media(nested[0], peers, hooks)
+        if deals_media:
+            deal_out_media(nested[0], peers, hooks)
         yield {**batch, "attention_mask": layout}
 
 
@@ -111,18 +116,23 @@ def _join_parts(peers: Peers, tokens: int, decoder: Any, args: Any, output: Any)
         output.router_logits = tuple(peers.whole(one, one.ndim - 2, tokens) for one in output.router_logits)
 
 
-def _check_same_batch(peers: Peers, batch: Mapping[str, Any], info: BatchInfo) -> None:
-    """Peers with unlike batches would wait for ever, or attend to each other's tokens."""
+def _checksums(batch: Mapping[str, Any]) -> Tensor:
+    """Return one of the tokens and labels, and one of which media items come from the cache of features."""
     tokens = torch.cat([batch["input_ids"], batch["labels"]], 1)[0]
-    checksums = peers.numbers((tokens * torch.arange(1, len(tokens) + 1, device=tokens.device)).sum())
-    if len(set(checksums)) > 1:
-        failed = "".join(f" This rank could not load {row}" for row in info.skipped)
-        rows = printable("; ".join(f"{sample.file}, row {sample.row}" for sample in info.samples[:10]))
-        raise DataError(
-            "Ranks that split one micro-batch have got different tokens or labels. Either a row failed to load on only "
-            "some of them, and the run can be resumed, or your code changes batches at random, and must draw the same "
-            f"on each. This rank has {rows or 'no rows'}.{failed}"
-        )
+    calls = (media.call for media in batch.values() if isinstance(media, CachedMedia))
+    cached = hash(tuple(tuple(item.is_cached for item in call.items) for call in calls))
+    places = torch.arange(1, len(tokens) + 1, device=tokens.device)
+    return torch.stack([(tokens * places).sum(), places.new_tensor(cached)])
+
+
+def _unlike_batches(info: BatchInfo) -> DataError:
+    failed = "".join(f" This rank could not load {row}" for row in info.skipped)
+    rows = printable("; ".join(f"{sample.file}, row {sample.row}" for sample in info.samples[:10]))
+    return DataError(
+        "Ranks that split one micro-batch have got different tokens or labels. Either a row failed to load on only "
+        "some of them, and the run can be resumed, or your code changes batches at random, and must draw the same on "
+        f"each. This rank has {rows or 'no rows'}.{failed}"
+    )
 
 
 class _Reversed(Peers):
@@ -148,7 +158,7 @@ def _try_miniature(decoder: Any) -> None:
         with miniature.miniature(small) as model:
             use_packed_attention(model)
             whole = model(**pack).logits
-            with _split(model, pack, _Reversed(0, 1)) as marked:
+            with _split(model, pack, _Reversed(0, 1), deals_media=False) as marked:
                 split = model(**marked).logits
     except Exception as error:  # a model that cannot be checked is not known to be safe
         raise _refusal(f"a small {decoder.model_type} model failed to run in parts ({error!r})") from error

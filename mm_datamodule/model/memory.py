@@ -1,9 +1,10 @@
 """An estimate of a training step's peak memory on one device, from a model's shapes and a micro-batch's counts.
 
 It adds up what autograd keeps of each token in each layer, as transformers' layers are written, and what AdamW keeps of
-each weight. It reads no weight, so the model may be on the meta device.
+each weight. It reads no weight, so the model may be on the meta device, or sharded.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -62,16 +63,17 @@ class _Stack(NamedTuple):
 class MemoryModel:
     def __init__(self, model: Any, placement: Placement) -> None:
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft's wrapper
-        self.placement, head = placement, model.get_output_embeddings()
+        self.placement, text = placement, model.config.get_text_config()
+        weight = next(one for one in model.parameters() if one.is_floating_point())
         bits, _, kind = placement.precision.removeprefix("bf").partition("-")
         cast_to = int(bits) // 8 if bits in ("16", "64") else None
         self._weight_bytes = cast_to if kind == "true" else None  # Lightning casts all weights to that
-        self._compute_bytes = cast_to or head.weight.itemsize
-        self._stream_bytes = self._compute_bytes if placement.strategy == "fsdp" else self._bytes_of(head.weight)
+        self._compute_bytes = cast_to or weight.itemsize
+        self._stream_bytes = self._compute_bytes if placement.strategy == "fsdp" else self._bytes_of(weight)
         self._recomputes = any(getattr(part, "gradient_checkpointing", False) for part in model.modules())
         layers = _layers_in([model.get_decoder()])
         self.state = self._state(model, layers)  # the bytes of weights, gradients and the optimizer
-        self._decoder = self._stack(layers, is_trained=True, config=model.config.get_text_config())
+        self._decoder = self._stack(layers, is_trained=True, config=text)
         towers = media_towers(model)
         tower = _layers_in(towers.get("image") or towers.get("audio") or [])
         self._tower = self._stack(tower, is_trained=any(map(_trains, tower)))
@@ -80,7 +82,8 @@ class MemoryModel:
         pixels = 3 * size_in(vision, "patch_size") ** 2 * (size_in(vision, "temporal_patch_size") or 1)  # of a patch
         # The batch has them in float32, and a tower that trains keeps its copy in half precision.
         self._pixel_bytes = pixels * (4 + 2 * (self._compute_bytes == 2 and self._tower.kept > 0))
-        (self._vocabulary, self._width), self._head_trains = head.weight.shape, head.weight.requires_grad
+        self._vocabulary, self._width = text.vocab_size, size_in(text, "hidden_size")
+        self._head_trains = _trains(model.get_output_embeddings())
 
     def activations(self, sizes: Sizes) -> Floats:
         """Return the bytes that each micro-batch takes at its peak, beside `state`."""
@@ -147,8 +150,8 @@ class MemoryModel:
             is_cast = compute < self._stream_bytes or (trained > compute and self.placement.strategy != "fsdp")
             copy_bytes = compute if self.placement.precision.endswith("mixed") else max(trained, compute)
             kept += copy_bytes * (inner + width * (len(linears) - 2 if is_cast else 2))
-        for norm in _norms_in(layer):
-            size = width if norm.weight.numel() == width else attended * 2 / 3  # on the heads of queries or keys
+        for name, norm in _norms_in(layer).items():
+            size = attended * 2 / 3 if "." in name else width  # one within attention is of the queries or the keys
             kept += size * (4 + self._stream_bytes * (_trains(norm) and not isinstance(norm, nn.LayerNorm)))
         return _Stack(kept, compute * inner * (1 + is_gated) / 2 + 2 * width * self._stream_bytes)
 
@@ -162,14 +165,13 @@ def _linears_in(layer: nn.Module) -> list[nn.Linear]:
     return [part for name, part in layer.named_modules() if isinstance(part, nn.Linear) and "lora_" not in name]
 
 
-def _norms_in(layer: nn.Module) -> list[Any]:
-    return [
-        part for part in layer.modules() if "Norm" in type(part).__name__ and getattr(part, "weight", None) is not None
-    ]
+def _norms_in(layer: nn.Module) -> dict[str, nn.Module]:
+    return {name: part for name, part in layer.named_modules() if "Norm" in type(part).__name__}
 
 
 def _width_of(layer: nn.Module) -> int:
-    return max(int(norm.weight.numel()) for norm in _norms_in(layer))
+    """Most of its linear layers read the hidden states."""
+    return Counter(one.in_features for one in _linears_in(layer)).most_common(1)[0][0]
 
 
 def _trains(module: nn.Module) -> bool:

@@ -18,8 +18,10 @@ def launch_of(trainer: Trainer | None, data_parallel: tuple[int, int] | None, co
     if trainer is None:
         return Launch(ranks=Ranks.of_process_group().placed(data_parallel).with_peers(context_parallel))
     ranks = _ranks_of(trainer).placed(data_parallel)
+    # `generate` is not split, so it may run on any number of ranks. `score` is, if it can be.
+    goes_unsplit = trainer.state.fn == "predict" and ranks.count % context_parallel
     return Launch(
-        ranks=ranks if trainer.state.fn == "predict" else ranks.with_peers(context_parallel),
+        ranks=ranks if goes_unsplit else ranks.with_peers(context_parallel),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         limit_train_batches=1.0 if trainer.fast_dev_run else trainer.limit_train_batches,  # type: ignore[attr-defined]
         trainers_epoch=lambda: trainer.current_epoch,

@@ -34,7 +34,8 @@ def score_rows(module: Any, run: Run, path: Path) -> None:
     def losses() -> Generator[list[tuple[SampleInfo, float]], None, None]:
         with batches_of(trainer, run, rows_once(train, left), "Scoring") as batches:
             for batch, info in batches:
-                yield list(zip(info.samples, (-log_probs_of(module, batch, info)).tolist(), strict=True))
+                scored = list(zip(info.samples, (-log_probs_of(module, batch, info)).tolist(), strict=True))
+                yield [] if trainer.global_rank % info.context_parallel else scored  # peers have the same
 
     def keep(batches: list[list[tuple[SampleInfo, float]]]) -> None:
         if file:

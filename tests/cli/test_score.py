@@ -101,6 +101,7 @@ def test_two_ranks_finish_what_one_began(command, expected, strategy):
     flags = ["--trainer.devices", "2", "--trainer.strategy", strategy]
     if strategy != "ddp":
         flags += ["--trainer.strategy.data_parallel_size", "2", "--trainer.strategy.tensor_parallel_size", "1"]
+        flags += ["--data.context_parallel", "2"]
     assert on_ranks(main, SCORE.split() + flags, timeout=50) == [0, 0]
     assert read_scores()[1] == expected
 

@@ -2,9 +2,12 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from mm_datamodule import FineTuner, MultimodalDataModule, batch_loss, inspect_data
+from mm_datamodule.model.memory import MemoryModel, Placement, Sizes
+from mm_datamodule.model.pretrained import without_weights
 from tests import tiny
 from tests.lightning_parts import quiet_trainer
 from tests.media_files import write_image
@@ -96,3 +99,12 @@ def test_sharding_divides_the_state_and_context_parallel_the_activations(wider, 
     assert (alone.state, figures(2, None).state) == (4 * weights, 5 * weights)
     assert weights / 2 < split.state < 1.5 * weights
     assert split.peak - split.state < (alone.peak - alone.state) / 6
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_has_an_estimate_that_counts_its_weights_and_its_tower(family):
+    model = tiny.build(family)[0]
+    memory = MemoryModel(without_weights(model.config, "float32", (), None, recompute=False), Placement())
+    assert memory.state == 4 * model.num_parameters() + 12 * model.num_parameters(only_trainable=True)
+    text, media = memory.activations(Sizes(*np.array([[1000, 1000], [10, 10], [0, 900]])))
+    assert text > 0 and (media > text) == bool(tiny.KINDS[family])

@@ -6,7 +6,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from mm_datamodule import FineTuner, MultimodalDataModule, PreferenceTuner
 from mm_datamodule.trainer import memory
-from tests.lightning_parts import Plain, quiet_trainer, weights
+from tests.lightning_parts import FsdpOnCpu, Plain, quiet_trainer, weights
 from tests.processes import on_ranks, rank_count
 from tests.rows import chat, chat_rows, pair_rows, write_questions, write_rows
 
@@ -41,7 +41,7 @@ def with_and_without(kind, folder, rows, strategy="auto", **settings):
             module = kind(folder, learning_rate=0.01, lora={"r": 2, "lora_dropout": 0.5})
             module.model.register_buffer("calls", torch.zeros(()))
             module.model.register_forward_hook(count_call)
-            made = ModelParallelStrategy(2, 1) if strategy == "fsdp2" else strategy
+            made = {"fsdp": FsdpOnCpu, "fsdp2": lambda: ModelParallelStrategy(2, 1)}.get(strategy, lambda: strategy)()
             calls = fit(module, folder, rows, made, **settings)
             found.append((len(calls), weights(module), torch.get_rng_state(), module.model.calls, *calls[-3:]))
     (fewer, *plain), (more, *tried) = found
@@ -51,6 +51,7 @@ def with_and_without(kind, folder, rows, strategy="auto", **settings):
 def _on_two(folder, rows):
     return [
         with_and_without(FineTuner, folder, rows, "ddp"),
+        with_and_without(FineTuner, folder, rows, "fsdp"),
         with_and_without(FineTuner, folder, rows, "fsdp2", context_parallel=2),
     ]
 
