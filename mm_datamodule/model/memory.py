@@ -92,7 +92,7 @@ class MemoryModel:
         after_tower = sizes.media_tokens * self._patches * self._pixel_bytes + patches * self._tower.kept
         after_decoder = after_tower + tokens * self._decoder.kept + sizes.tokens * 3 * self._width * self._stream_bytes
         peaks = after_decoder + np.maximum(tokens * self._decoder.working, self._loss(labels))
-        return np.maximum(peaks, after_tower + patches * self._tower.working)  # type: ignore[no-any-return]
+        return np.maximum(peaks, after_tower + patches * self._tower.working)
 
     def _loss(self, labels: Floats) -> Floats:
         """Autograd has three float32 copies of the logits. A chunk has two, and sums the layer's gradient apart."""
