@@ -43,4 +43,4 @@ def media_of(split: PlannedSplit, datasets: Iterable[int]) -> Ids:
         is_used[indexed.index.samples[:, 0][filtered.usable.array()]] = True
         rows, media = indexed.index.media_ids.T
         found.append(media[is_used[rows]])
-    return np.unique(np.concatenate(found))
+    return np.concatenate(found)
