@@ -5,6 +5,8 @@ model:
   learning_rate: 1.0e-4
   warmup_fraction: 0.1
   freeze: [vision]
+  metrics: [exact_match] # of the answers that it generates to the held-out questions
+  generate_kwargs: {max_new_tokens: 10}
   export_dir: runs/quickstart/model
 data:
   registry: configs/datasets.yaml
@@ -21,8 +23,8 @@ data:
     image_seq_len: 16
 trainer:
   max_epochs: 1
-  max_steps: 20
-  val_check_interval: 10
+  max_steps: 14
+  val_check_interval: 14
   num_sanity_val_steps: -1 # a whole validation before the first step
   log_every_n_steps: 1
   enable_checkpointing: false

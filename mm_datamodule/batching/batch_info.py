@@ -29,6 +29,7 @@ class SampleInfo:
     digest: int = 0  # in preference data: 64 bits for its tokens and its decoded media
     # What multiplies each label's loss, as runs of (labels, weight) in the labels' order. None if all weights are 1.
     label_weights: tuple[tuple[int, float], ...] | None = None
+    references: tuple[str, ...] = ()  # of a prompt: the accepted texts of the answer that was taken off, if any
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # those that the dataset's `keep` names
 
 

@@ -7,21 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import orjson
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
-from lightning.pytorch.utilities import rank_zero_info
 
 from mm_datamodule.cli.config_files import names_model_class
 from mm_datamodule.cli.last_checkpoint import last_checkpoint
+from mm_datamodule.cli.prediction_file import PredictionFile
 from mm_datamodule.cli.section_parser import SectionParser
 from mm_datamodule.datamodule import MultimodalDataModule
 from mm_datamodule.encoding.pretrained import without_token
 from mm_datamodule.errors import ConfigError, UserError
-from mm_datamodule.run.ranks import gather
 from mm_datamodule.storage.files import is_url
 from mm_datamodule.trainer.checkpoints import RegularCheckpoint
 from mm_datamodule.trainer.efficiency import PackingEfficiencyCallback
@@ -40,31 +38,6 @@ _NOISE = (
 )
 # In place of a hundred lines that list every option above each error.
 _USAGE = "[--config FILE] [--model.NAME VALUE] [--data.NAME VALUE] [--trainer.NAME VALUE] [--ckpt_path FILE]"
-
-
-class _PredictionFiles(Callback):
-    """Writes the answers as they come, to one JSONL file for each rank."""
-
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        folder = Path(trainer.log_dir or trainer.default_root_dir)
-        folder.mkdir(parents=True, exist_ok=True)
-        self.path = folder / f"predictions-{trainer.global_rank}.jsonl"
-        self.path.write_bytes(b"")
-        self._cut_off = self._failed = 0
-
-    def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        with self.path.open("ab") as file:
-            file.writelines(orjson.dumps(answer, option=orjson.OPT_APPEND_NEWLINE) for answer in outputs)
-        lines = [line for line in outputs if isinstance(line, dict)]  # a subclass may return anything
-        self._cut_off += sum(bool(line.get("cut_off")) for line in lines)
-        self._failed += sum(bool(line.get("error")) for line in lines)
-
-    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        cut_off, failed = map(sum, zip(*gather((self._cut_off, self._failed)), strict=True))
-        rank_zero_info(
-            f"Wrote the predictions to {self.path.with_name('predictions-*.jsonl')}. Rows that failed: {failed:,}. "
-            f"Answers that max_new_tokens cut off: {cut_off:,}."
-        )
 
 
 class _ConfigFile(SaveConfigCallback):
@@ -149,7 +122,7 @@ class Cli(LightningCLI):
             self.config_init[command].ckpt_path = last_checkpoint(self.trainer, as_saved, resumes=command == "fit")
 
     def before_predict(self) -> None:
-        self.trainer.callbacks.append(_PredictionFiles())  # type: ignore[attr-defined]
+        self.trainer.callbacks.append(PredictionFile())  # type: ignore[attr-defined]
 
 
 def run(arguments: Sequence[str]) -> None:

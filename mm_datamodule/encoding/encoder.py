@@ -178,6 +178,18 @@ class Encoder:
             raise ConfigError(f"The {augment.augment} cannot change a tokenised row's tensors. Remove `augment`.")
         return sample
 
+    def references(self, row: ParsedRow, options: EncodeOptions) -> tuple[str, ...]:
+        """Return the accepted texts of the answer that a prompt leaves out, with boxes as the model writes them."""
+        if not isinstance(row, Conversation) or row.plain or row.messages[-1].role != "assistant":
+            return ()
+        if row.objects:
+            grounding = self._conversations.grounding(self._conversations.plan_media(row.media, row, options), options)
+            row = grounding.write(row)
+        text = "".join(part for part in row.messages[-1].parts if isinstance(part, str)).strip()
+        if row.objects and (tokenizer := self.tokenizer):  # a prediction is decoded without the tokens around a box
+            text = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False), skip_special_tokens=True)
+        return row.accepted or ((text,) if text else ())
+
     def grounded_images(self, row: Conversation, options: EncodeOptions, draw: Draw) -> list[Image]:
         """Return the images that the row's boxes are on, as the model will see them, with the boxes drawn by `draw`."""
         grounding = self._conversations.grounding(self._conversations.plan_media(row.media, row, options), options)

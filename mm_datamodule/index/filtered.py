@@ -14,7 +14,7 @@ from mm_datamodule.index.build import load_index
 from mm_datamodule.index.derived import Derived, DerivedCache, Draft
 from mm_datamodule.index.fitting import NO_LABEL, FittedRows, LengthRules, RowStatus, fit_rows
 from mm_datamodule.index.measure import OpenDataset
-from mm_datamodule.index.numbers import Numbers
+from mm_datamodule.index.numbers import Numbers, RowIndex
 from mm_datamodule.index.row_ids import Ids
 from mm_datamodule.index.statistics import BadRows, Counting, Statistics
 from mm_datamodule.index.stored import StoredIndex
@@ -51,9 +51,10 @@ class FilteredIndex(NamedTuple):
 class IndexedDataset:
     """A dataset with its index open."""
 
-    def __init__(self, dataset: OpenDataset, cache_dir: Path) -> None:
+    def __init__(self, dataset: OpenDataset, cache_dir: Path, index: RowIndex | None = None) -> None:
+        """An `index` that is given need only have measured the rows that will be taken."""
         self.dataset, self.name, self.size = dataset, dataset.name, len(dataset.source)
-        self.index, self.cache = load_index(dataset, cache_dir), DerivedCache([dataset], cache_dir)
+        self.index, self.cache = index or load_index(dataset, cache_dir), DerivedCache([dataset], cache_dir)
 
     def mask_of(self, rows: RowSet) -> Mask:
         if (known := rows.known_mask()) is not None:

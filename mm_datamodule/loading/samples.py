@@ -153,6 +153,7 @@ class SampleLoader:
             label_tokens=labels,
             part=key.part,
             reward=dataset.reward(row, key.part),
+            references=dataset.encoder.references(row, dataset.options) if dataset.options.prompt_only else (),
             preferred=key.part == 0 if dataset.has_pairs else None,
             digest=sample_digest(sample) if dataset.has_pairs else 0,
             label_weights=sample.label_weights(dataset.source.spec.loss_weight * label_share(self.loss_mean, labels)),

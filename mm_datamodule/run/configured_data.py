@@ -105,7 +105,9 @@ class ConfiguredData:
 
     def plan_settings(self, split: Split) -> PlanSettings:
         settings = self.settings
-        batching = "pad" if split == "predict" else "pack" if self.batching == "stream" else self.batching
+        batching = "pack" if self.batching == "stream" else self.batching
+        if split == "predict" and batching == "pack":  # generate takes a row of the batch for each prompt
+            batching = "bucket"
         if batching == "pack":
             self.encoder.check_packable()
         in_order = PlanSettings(

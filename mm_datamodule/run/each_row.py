@@ -20,10 +20,10 @@ def each_row_once(split: PlannedSplit, datasets: Collection[str]) -> PlannedSpli
 
 def rows_once(split: PlannedSplit, rows: Mapping[str, Mask]) -> PlannedSplit:
     """Return a split of these rows of each named dataset."""
-    return _split_of(split, "val", {one: rows[one.name] for one in split.indexed if one.name in rows})
+    return split_of(split, "val", {one: rows[one.name] for one in split.indexed if one.name in rows})
 
 
-def _split_of(like: OpenSplit, name: Split, rows: Mapping[IndexedDataset, Mask]) -> PlannedSplit:
+def split_of(like: OpenSplit, name: Split, rows: Mapping[IndexedDataset, Mask]) -> PlannedSplit:
     shares = tuple(
         SelectedShare(name=one.name, weight=None, parts=(Part(dataset=number, rows=RowSet.of(rows[one])),))
         for number, one in enumerate(rows)

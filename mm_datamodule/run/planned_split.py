@@ -99,7 +99,7 @@ class PlannedSplit(OpenSplit):
             self.configured.encoder.check_mixable, [self.datasets[n].options for n in self.index.datasets_with("video")]
         )
         if self.settings.collator is None:
-            batched = self.settings.micro_batch_size > 1 or (self.settings.batching != "pad" and self.name != "predict")
+            batched = self.settings.micro_batch_size > 1 or self.settings.batching != "pad"
             yield partial(try_mixed_batch, self.index, self.configured.encoder, batched=batched)
 
     def check(self) -> Self:

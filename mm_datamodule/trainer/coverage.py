@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from mm_datamodule.batching.batch_info import BatchInfo, SampleInfo
 from mm_datamodule.index.bad_rows import BadRow
 from mm_datamodule.run.ranks import gather
 from mm_datamodule.run.split import OpenSplit
+from mm_datamodule.trainer.generation import Answer
 
 
 def rows_left_out_ahead(split: OpenSplit | None) -> list[BadRow]:
@@ -18,23 +16,31 @@ def rows_left_out_ahead(split: OpenSplit | None) -> list[BadRow]:
     return split.rows_without_sample() if split else []
 
 
-def prediction_line(row: SampleInfo | BadRow, answer: str | None = None, is_cut_off: bool = False) -> dict[str, Any]:
-    place = {"dataset": row.dataset, "file": row.file, "row": row.row}
-    return place | {
-        "prediction": answer,
-        "cut_off": is_cut_off,
-        "error": row.cause if isinstance(row, BadRow) else None,
+def prediction_line(sample: SampleInfo, answer: Answer) -> dict[str, Any]:
+    return _line(sample) | {
+        "id": sample.id,
+        "prediction": answer.text,
+        "reference": next(iter(sample.references), None),
+        "accepted": list(sample.references),
+        "columns": dict(sample.columns),
+        "cut_off": answer.is_cut_off,
     }
 
 
-def are_cut_off(answers: Tensor, generation_config: Any, options: dict[str, Any]) -> list[bool]:
-    """Say of each generated answer whether the limit on its length ended it. `options` are those of `generate`."""
-    stops, pad = (options.get(name, getattr(generation_config, name)) for name in ("eos_token_id", "pad_token_id"))
-    ends = torch.tensor([] if stops is None else stops, dtype=torch.long, device="cpu").reshape(-1)
-    answers = answers.cpu()
-    has_ended = torch.isin(answers, ends).any(1) | (answers[:, -1] == (-1 if pad is None else pad))
-    is_at_limit = answers.shape[1] >= (options.get("max_new_tokens") or 0)  # a stop string leaves no end token
-    return [is_at_limit and not ended for ended in has_ended.tolist()]
+def failure_line(row: BadRow) -> dict[str, Any]:
+    return _line(row) | {"error": row.cause}
+
+
+def _line(row: SampleInfo | BadRow) -> dict[str, Any]:
+    place = {"id": None, "dataset": row.dataset, "file": row.file, "row": row.row}
+    return place | {
+        "prediction": None,
+        "reference": None,
+        "accepted": [],
+        "columns": {},
+        "cut_off": False,
+        "error": None,
+    }
 
 
 def covered_rows(split: OpenSplit, infos: Iterable[BatchInfo]) -> dict[str, float]:

@@ -12,7 +12,6 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
-from torch import Tensor
 
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.loading.batch_log import BatchLog
@@ -70,7 +69,7 @@ def share_results(trainer: Trainer, results: Generator[T, None, None], keep: Cal
             keep(unshared)
 
 
-def evaluate(module: LightningModule, forward: Callable[[Any], Tensor], batch: Any) -> Tensor:
+def evaluate(module: LightningModule, forward: Callable[[Any], Any], batch: Any) -> Any:
     """Call `forward` on a batch as a validation step would."""
     precision, modes = module.trainer.precision_plugin, {part: part.training for part in module.modules()}
     batch = precision.convert_input(batch)
@@ -84,4 +83,5 @@ def evaluate(module: LightningModule, forward: Callable[[Any], Tensor], batch: A
 
 
 def log_probs_of(module: Any, batch: Any, info: BatchInfo) -> NDArray[np.float32]:
-    return evaluate(module, partial(sample_log_probs, module.model, info=info), batch).cpu().numpy()
+    log_probs: torch.Tensor = evaluate(module, partial(sample_log_probs, module.model, info=info), batch)
+    return log_probs.cpu().numpy()

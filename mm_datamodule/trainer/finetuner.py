@@ -5,6 +5,7 @@ import logging
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torchmetrics import Metric
 
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.encoding.pretrained import hub_options
@@ -29,8 +31,9 @@ from mm_datamodule.model.vocabulary import embedding_rows, grow_embeddings
 from mm_datamodule.run.model_limits import check_lengths, check_token_ids, rows_for_added_tokens
 from mm_datamodule.run.settings import Split
 from mm_datamodule.trainer.checkpoints import prepare_sharded_loading
-from mm_datamodule.trainer.coverage import are_cut_off, covered_rows, prediction_line, rows_left_out_ahead
+from mm_datamodule.trainer.coverage import covered_rows, failure_line, prediction_line, rows_left_out_ahead
 from mm_datamodule.trainer.export import export, keep_best_checkpoints, serving_processor, stop_where_answers_end
+from mm_datamodule.trainer.generation import Answer, generate_answers
 from mm_datamodule.trainer.launch import check_strategy
 from mm_datamodule.trainer.lightning_internals import (
     forget_logged,
@@ -47,6 +50,7 @@ from mm_datamodule.trainer.parameter_groups import (
 from mm_datamodule.trainer.running_data import dataset_names, has_gained_labels, info_of, open_splits
 from mm_datamodule.trainer.schedule import WarmupCosine, total_steps
 from mm_datamodule.trainer.strategies import check_precision, clip_by_norm, shard
+from mm_datamodule.trainer.task_metrics import TaskMetrics
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +70,9 @@ class FineTuner(LightningModule):
         compile: Compile the language model's layers.
         model_kwargs: Passed to from_pretrained. Weights load as float32 unless it has a dtype. The options that say
             where the model is, such as revision, also serve the DataModule. A token is not saved.
-        generate_kwargs: Passed to generate, in predict.
+        generate_kwargs: Passed to generate, in predict and for metrics.
+        metrics: Scores of the answers generated in validation and test: exact_match, anls, wer, cer, rouge_l, iou, or
+            torchmetrics classes.
         export_dir: Where the model, or with lora the adapter, is saved with its processor when training ends.
         optimizer: Makes an optimizer in place of AdamW. It is given the parameter groups.
         lr_scheduler: Makes a scheduler in place of the warm-up and cosine. It is stepped after each optimizer step.
@@ -86,6 +92,7 @@ class FineTuner(LightningModule):
         compile: bool = False,
         model_kwargs: dict[str, Any] | None = None,
         generate_kwargs: dict[str, Any] | None = None,
+        metrics: list[Metric | str] | None = None,
         export_dir: str | None = None,
         optimizer: Callable[[Iterable], Optimizer] | None = None,  # type: ignore[type-arg]
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
@@ -107,6 +114,7 @@ class FineTuner(LightningModule):
             generate_kwargs=generate_kwargs,
             export_dir=export_dir,
         )
+        self._task_metrics = TaskMetrics(metrics) if metrics else None
         self.hub_options = hub_options(model_kwargs or {})
         self._model_arguments = model_name_or_path, model_kwargs or {}, freeze or [], lora, gradient_checkpointing
         self._grown_to = 0  # the rows of the embedding table, if it has been grown
@@ -141,6 +149,8 @@ class FineTuner(LightningModule):
         if not self._sharded:
             self._frozen.look_again(self)
         self._fit_to_data(stage)
+        if self._task_metrics:
+            self._task_metrics.set_up(self)
 
     def configure_model(self) -> None:
         self._optimization.decays = decays_by_name(self) | self._optimization.decays  # a subclass may have added some
@@ -169,8 +179,10 @@ class FineTuner(LightningModule):
 
     def on_fit_start(self) -> None:
         self._exported, self._processor = False, None
-        if self._settings["export_dir"] or self.trainer.checkpoint_callbacks:  # so that any fault shows at once
+        is_saved = self._settings["export_dir"] or self.trainer.checkpoint_callbacks
+        if is_saved or self._task_metrics:
             stop_where_answers_end(self.model, self.trainer)
+        if is_saved:  # now, so that any fault shows at once
             self._processor = serving_processor(self.trainer)
 
     def on_train_start(self) -> None:
@@ -200,6 +212,7 @@ class FineTuner(LightningModule):
         self._update_monitored_loss()
 
     def on_validation_epoch_end(self) -> None:
+        self._log_task_metrics("val")
         self._log_totals("val")
         if self.trainer.state.fn == "fit":
             self._update_monitored_loss()
@@ -208,26 +221,17 @@ class FineTuner(LightningModule):
         if split := open_splits(self).get("test"):
             infos = [losses.info for losses in self._losses["test"] if losses.info]
             self.log_dict(covered_rows(split, infos), sync_dist=True, reduce_fx="max", batch_size=1)
+        self._log_task_metrics("test")
         self._log_totals("test")
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
         """Return a line for each answer, and one with the cause for each row that has failed."""
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        info, given = data.batch_info(batch_idx), self._settings["generate_kwargs"] or {}
-        limit = {} if "max_length" in given else {"max_new_tokens": 128}
-        options = {"synced_gpus": self._sharded, "use_cache": True} | limit | given
-        generated = self.model.generate(**batch, **options)[:, batch["input_ids"].shape[1] :]
-        texts = data.processor.batch_decode(generated, skip_special_tokens=True)
-        answers = list(zip(texts, are_cut_off(generated, self.model.generation_config, options), strict=True))
-        each = len(answers) // len(batch["input_ids"])  # num_return_sequences
+        info = self.trainer.datamodule.batch_info(batch_idx)  # type: ignore[attr-defined]
+        answered = zip(info.samples, self._generate(batch), strict=False)  # fillers come after them
+        lines = [prediction_line(sample, answer) for sample, answers in answered for answer in answers]
         is_first = batch_idx == 0 and self.trainer.is_global_zero
         failed = [*(rows_left_out_ahead(open_splits(self).get("predict")) if is_first else ()), *info.skipped]
-        lines = [
-            prediction_line(sample, *answer)
-            for place, sample in enumerate(info.samples)  # fillers come after them
-            for answer in answers[place * each : (place + 1) * each]
-        ]
-        return lines + [prediction_line(row) for row in failed]
+        return [*lines, *map(failure_line, failed)]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         resumes = self._trainer is not None and self.trainer.state.fn == "fit"
@@ -334,6 +338,17 @@ class FineTuner(LightningModule):
     def _figures(self, split: Split, suffix: str, sums: dict[str, float]) -> dict[str, float]:
         """Return the metrics of all the data, or of the dataset that `suffix` names."""
         return {f"{split}_loss{suffix}": sums["loss"] / sums["labels"]}
+
+    def _generate(self, batch: dict[str, Any], **defaults: Any) -> list[list[Answer]]:
+        processor = self.trainer.datamodule.processor  # type: ignore[attr-defined]
+        options = defaults | (self._settings["generate_kwargs"] or {})
+        return generate_answers(self.model, processor, batch, options, sharded=self._sharded)
+
+    def _log_task_metrics(self, split: Split) -> None:
+        if self._task_metrics:
+            infos = [losses.info for losses in self._losses[split] if losses.info]
+            generate = partial(self._generate, do_sample=False)  # many models sample by default
+            self.log_dict(self._task_metrics.compute(self, split, infos, generate), sync_dist=True, batch_size=1)
 
     def _log_totals(self, split: Split) -> None:
         datasets = dataset_names(self, split)

@@ -172,6 +172,8 @@ def keep_hyperparameters_plain(module: LightningModule) -> None:
     for saved in copies:
         saved.update({name: str(value) for name, value in saved.items() if isinstance(value, PurePath)})
         saved.update({name: None for name in ("optimizer", "lr_scheduler") if callable(saved.get(name))})
+        if isinstance(metrics := saved.get("metrics"), list | tuple):
+            saved["metrics"] = [metric for metric in metrics if not callable(metric)]
         if options := saved.get("model_kwargs"):
             saved["model_kwargs"] = without_token(options)
         saved.update(redacted_settings(dict(saved)))

@@ -20,8 +20,7 @@ _OF_A_STEP = {
     "data/tokens_per_second": "{:,.0f} tokens/s",
     "peak_memory_gb": "peak memory {:.1f} GB",
 }
-_OF_A_VALIDATION = {
-    "val_loss": "validation loss {:.4f}",
+_OF_THE_DATA = {
     "data/packing_efficiency": "packing efficiency {:.1%}",
     "data/tokens_per_step": "{:,.0f} tokens a step",
 }
@@ -76,7 +75,11 @@ class StepLog(Callback):
             _print(pl_module, place, [*_figures(trainer, _OF_A_STEP), *ending])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        figures = _figures(trainer, _OF_A_VALIDATION)
+        names = [name for name in trainer.callback_metrics if name.startswith("val_") and "/" not in name]
+        forms = {
+            name: f"{name.removeprefix('val_').replace('_', ' ')} {{:.3f}}" for name in names if name != "val_loss"
+        }
+        figures = _figures(trainer, {"val_loss": "validation loss {:.4f}"} | forms | _OF_THE_DATA)
         if shared := float(trainer.callback_metrics.get("data/shared_tokens_fraction", 0)):
             figures.append(f"{shared:.0%} of them saved by sharing")
         is_partial = trainer.sanity_checking and math.isfinite(trainer.num_sanity_val_steps)

@@ -53,13 +53,13 @@ def test_the_quickstart_trains_logs_and_exports(checkout, tiny_model, monkeypatc
     config["data"]["max_length"] -= 3 * (16 - 4)  # for the three pictures of a pack
     Path("tiny.yaml").write_text(yaml.safe_dump(config))
     assert main(["validate", "--config", "tiny.yaml", "--trainer.default_root_dir=untrained"]) == 0
-    assert main(["fit", "--config", "tiny.yaml", "--trainer.max_steps=10"]) == 0
+    assert main(["fit", "--config", "tiny.yaml", "--trainer.max_steps=10", "--trainer.val_check_interval=10"]) == 0
     [first], [last] = (logged(Path(folder), "val_loss") for folder in ("untrained", "runs/quickstart"))
     assert last < first
     saved = logged(Path("runs/quickstart"), "data/shared_tokens_fraction")[-1]
     assert saved > 0.2
-    line = rf"Step 10: validation loss {last:.4f}, packing efficiency .*, {saved:.0%} of them saved by sharing"
-    assert re.search(rf"Step 0: validation loss {first:.4f}\n(?s:.*){line}", capsys.readouterr().out)
+    line = rf"Step 10: validation loss {last:.4f}, exact match .*, packing .*, {saved:.0%} of them saved by sharing"
+    assert re.search(rf"Step 0: validation loss {first:.4f}, exact match 0.000\n(?s:.*){line}", capsys.readouterr().out)
     assert max(logged(Path("runs/quickstart"), "data/packing_efficiency")) > 0.95
     assert AutoModelForImageTextToText.from_pretrained("runs/quickstart/model").config.model_type == "idefics3"
 
@@ -111,7 +111,7 @@ def test_fit_resume_validate_test_and_predict_from_one_file(config):
     for command in ("validate", "test", "predict"):
         assert run(command, config, f"--ckpt_path={max(Path().rglob('*.ckpt'))}") == 0
     assert logged(Path("lightning_logs/version_2"), "val_loss") == logged(Path("lightning_logs/version_3"), "test_loss")
-    answers = [json.loads(line) for line in next(Path().rglob("predictions-0.jsonl")).read_text().splitlines()]
+    answers = [json.loads(line) for line in next(Path().rglob("predictions.jsonl")).read_text().splitlines()]
     assert [(answer["dataset"], answer["row"]) for answer in answers] == [("rows.jsonl", row) for row in range(1, 7)]
 
 
@@ -139,9 +139,9 @@ def test_a_resumed_run_follows_its_own_settings_and_its_new_length(config):
 def test_several_answers_to_a_row_all_go_to_that_row(config):
     config["data"] |= {"predict_mixture": "rows.jsonl"}
     beams = "--model.generate_kwargs={max_new_tokens: 2, num_beams: 2, num_return_sequences: 2}"
-    for size in (1, 4):
-        assert run("predict", config, beams, micro_batch_size=size) == 0
-    alone, together = (path.read_text().splitlines() for path in sorted(Path().rglob("predictions-0.jsonl")))
+    for batching in ("pad", "pack"):
+        assert run("predict", config, beams, batching=batching) == 0
+    alone, together = (path.read_text().splitlines() for path in sorted(Path().rglob("predictions.jsonl")))
     assert [json.loads(line)["row"] for line in together] == sorted([*range(1, 7)] * 2)
     assert together == alone
 

@@ -248,7 +248,7 @@ def test_a_resume_under_another_objective_is_noticed(tmp_path, data_of):
 
 def test_prediction_takes_the_prompts_of_pairs_and_of_plain_rows(tmp_path, data_of):
     path = write_rows(tmp_path / "rows.jsonl", [pair("a cat", "red", "blue"), chat("a cat", "big")])
-    first, second = data_of(path, predict_mixture=path).predict_dataloader()
+    first, second = data_of(path, predict_mixture=path, batching="pad").predict_dataloader()
     assert first["input_ids"].equal(second["input_ids"]) and "labels" not in first
 
 

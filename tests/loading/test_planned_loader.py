@@ -155,10 +155,8 @@ def test_prompts_generate_in_a_batch_what_they_generate_alone(tmp_path, tiny_mod
         file.write('{"messages": [{"role": "user", "content": "a question with no answer"}]}\n')
     model = tiny.build(family)[0]
 
-    def answers(micro_batch_size):
-        data = MultimodalDataModule(
-            tiny_model(family), predict_mixture=rows, max_length=200, micro_batch_size=micro_batch_size, num_workers=0
-        )
+    def answers(**settings):
+        data = MultimodalDataModule(tiny_model(family), predict_mixture=rows, max_length=200, num_workers=0, **settings)
         found = {}
         for batch_idx, batch in enumerate(data.predict_dataloader()):
             assert "labels" not in batch
@@ -167,8 +165,9 @@ def test_prompts_generate_in_a_batch_what_they_generate_alone(tmp_path, tiny_mod
             found |= zip((sample.row for sample in data.batch_info(batch_idx).samples), generated.tolist(), strict=True)
         return found
 
-    assert answers(4) == answers(1)
-    assert list(answers(4)) == [1, 2, 3, 4]
+    alone = answers(batching="pad")
+    assert answers(micro_batch_size=4) == alone
+    assert list(alone) == [1, 2, 3, 4]
 
 
 @pytest.mark.slow

@@ -202,7 +202,7 @@ def test_two_ranks_train_validate_resume_export_and_predict_as_one(tmp_path, tin
     assert first_loss == second_loss == pytest.approx(loss, rel=1e-4)
     assert (whole - alone).norm() < 1e-2 * (alone - weights(load_model(folder))).norm()  # Adam magnifies rounding
     assert torch.equal(resumed, whole)
-    assert strategy == "fsdp" or sorted(first + second) == answers
+    assert strategy == "fsdp" or sorted(first + second) == sorted(answers)
 
 
 @pytest.mark.parametrize("replaced", ["loss_function", "forward"])
