@@ -124,10 +124,8 @@ def _retry_unreadable(
 
     def parts() -> Iterator[RowIndex]:
         notices = NoticeCounts.join([index.notices, retried.notices])
-        length, highest_id = (
-            max(index.divisible_length, retried.divisible_length),
-            max(index.highest_id, retried.highest_id),
-        )
+        length = max(index.divisible_length, retried.divisible_length)
+        highest_id = max(index.highest_id, retried.highest_id)
         yield replace(index.block(0, 0), notices=notices, divisible_length=length, highest_id=highest_id)
         for start in range(0, len(dataset.source), _ROWS_COPIED_AT_ONCE):
             old, new = (one.block(start, start + _ROWS_COPIED_AT_ONCE, renumber=False) for one in (index, retried))

@@ -83,12 +83,10 @@ class OpenDataset:
         self, row: ParsedRow, parts: list[ParsedRow], measured: Iterable[Layout | BadSampleError]
     ) -> list[Layout] | BadSampleError:
         layouts = _all_good(measured)
+        if isinstance(layouts, BadSampleError):
+            return layouts
         try:
-            return (
-                layouts
-                if isinstance(layouts, BadSampleError)
-                else self.encoder.divide(row, parts, layouts, self.options)
-            )
+            return self.encoder.divide(row, parts, layouts, self.options)
         except BadSampleError as error:
             return error
 
