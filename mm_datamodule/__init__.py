@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mm_datamodule.standalone.packing_loader import PackingDataLoader
     from mm_datamodule.standalone.vila import VilaCollator
     from mm_datamodule.trainer.efficiency import PackingEfficiencyCallback
+    from mm_datamodule.trainer.feature_cache import use_feature_cache
     from mm_datamodule.trainer.finetuner import FineTuner
     from mm_datamodule.trainer.preference_tuner import PreferenceTuner
 
@@ -42,6 +43,7 @@ _MODULES = {
     "sample_log_probs": "model.sample_loss",
     "show_sample": "inspection.samples",
     "show_step": "inspection.steps",
+    "use_feature_cache": "trainer.feature_cache",
     "use_packed_attention": "model.attention",
     "verify_packing": "inspection.verification",
 }
@@ -66,6 +68,7 @@ __all__ = [
     "sample_log_probs",
     "show_sample",
     "show_step",
+    "use_feature_cache",
     "use_packed_attention",
     "verify_packing",
 ]

@@ -2,16 +2,20 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from mm_datamodule.batching.batch_info import BatchInfo
+from mm_datamodule.batching.cached_media import join_new_media
 from mm_datamodule.batching.collators import PackingCollator, PaddingCollator
 from mm_datamodule.batching.divisors import with_divisors
 from mm_datamodule.batching.fillers import fillers_for
 from mm_datamodule.batching.num_items import teach_num_items
+from mm_datamodule.encoding.families import Family
 from mm_datamodule.encoding.fields import masks_in
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.index.bad_rows import BadRow
@@ -33,10 +37,20 @@ class Assembler:
         self.places = {dataset.name: place for place, dataset in enumerate(self.datasets)}
         self.length_rules = split.configured.length_rules(split.name)
         self._samples = SampleLoader(
-            self.datasets, split.piece_reader(), self.length_rules.max_length, split.settings.loss_mean, split.seed
+            self.datasets,
+            split.piece_reader(),
+            self.length_rules.max_length,
+            split.settings.loss_mean,
+            split.seed,
+            split.features,
         )
         self._collator, self._budget = split.configured.collator(split.name), split.budget
         self._objective, self._has_weights = split.configured.objective(split.name), split.has_weights
+        if split.features and isinstance(self._collator, PackingCollator | PaddingCollator):
+            family = cast(Family, self.encoder.rules)
+            self._collator.join_media = partial(join_new_media, family=family, calls=split.features.calls)
+        # Sharded ranks all run the tower, whatever each finds in the cache, so these kinds always get a filler.
+        self._always_filled = split.features.kinds if split.features and split.features.is_sharded else ()
         self._label_logits = split.configured.label_logits
         self._labelled, self._augments = split.name != "predict", split.name == "train"
         needs_fillers = split.ranks.syncs_gradients if split.name == "train" else split.ranks.shards_weights
@@ -94,7 +108,10 @@ class Assembler:
                 raise DataError(f"{where} is needed as a filler, but cannot be loaded: {error}") from error
             return spare_rows[-1].sample
 
-        fillers = fillers_for(samples, self._filler_kinds, spare, self.encoder.rules, labelled=self._labelled)
+        calling = [
+            replace(one, media=tuple(m for m in one.media if m.kind not in self._always_filled)) for one in samples
+        ]
+        fillers = fillers_for(calling, self._filler_kinds, spare, self.encoder.rules, labelled=self._labelled)
         collator, longest = self._collator, max(map(len, samples), default=0)
         if isinstance(collator, PackingCollator):
             return collator([*samples, *fillers]), collator.segments(samples)[1][-1]

@@ -9,10 +9,12 @@ from itertools import count, islice
 from typing import Any, Protocol, TypeAlias
 
 from mm_datamodule.batching.batch_info import BatchInfo
+from mm_datamodule.batching.cached_media import with_cached_media
 from mm_datamodule.batching.device import to_device
 from mm_datamodule.batching.loss_use import LossUse
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.loading.batch_log import BatchLog
+from mm_datamodule.loading.feature_cache import FeaturePass
 from mm_datamodule.loading.micro_batch import MicroBatch
 from mm_datamodule.loading.planned_steps import PlannedSteps
 from mm_datamodule.loading.streamed_steps import StreamedSteps
@@ -49,6 +51,8 @@ class Loader:
         self._position = run.position if split.name == "train" else None
         self._passing: list[int] | None = None  # holds the epoch of the pass that is under way
         self.accumulation = split.accumulation  # the micro-batches that this rank runs in a step
+        self._features: FeaturePass | None = None  # of the latest pass
+        self._lookup = split.features  # that the source was made with
         self.consumed_samples = 0  # in the batches that it has yielded
         self._evaluated = self._resumes_at = 0  # in evaluation: the batches of the current pass, and of a saved one
 
@@ -58,7 +62,7 @@ class Loader:
         if self._follows_the_run and (current := self.run.splits[self._split.name]) is not self._split:
             self._source.close()
             self._split = self._log.split = current
-            self._source = _source_of(current, self._log)
+            self._source, self._lookup = _source_of(current, self._log), current.features
         return self._split
 
     @property
@@ -100,12 +104,13 @@ class Loader:
     def _pass(self, epoch: int, first_step: int, skipped: int) -> Iterator[Batch]:
         split, last_step = self.split, self.split.steps_in(epoch)
         counted = None if split.launch.trainers_epoch else self._position  # under a Trainer, ResumeCallback counts
+        features = self._begin_features(split)
         micro_batches = self._source.micro_batches(epoch, first_step)
         for batch_idx in count(first_step * split.batches_per_step):
             asked_at = time.perf_counter()
             if not (parts := list(islice(micro_batches, self.accumulation if split.grouped else 1))):
                 break
-            finished = [self._finish(part.arguments) for part in parts]
+            finished = [self._finish(part.arguments, features) for part in parts]
             info = self._info(parts, time.perf_counter() - asked_at)
             self._log.add(batch_idx, info)
             self.consumed_samples += len(info.samples)
@@ -121,8 +126,22 @@ class Loader:
         if counted and counted.epoch == epoch:  # a stream's last step is not known until now
             counted.complete_epoch(epoch)
 
+    def _begin_features(self, split: OpenSplit) -> FeaturePass | None:
+        """Ask what the cache of features can do for the model as it is now, and start other workers if that is new."""
+        if self._features:
+            self._features.finish()
+        self._features = self.run.feature_cache(self.run, split) if self.run.feature_cache else None
+        if (lookup := self._features.lookup if self._features else None) != self._lookup:
+            assert isinstance(split, PlannedSplit | StreamedSplit)
+            self._source.close()
+            split.features = self._lookup = lookup
+            self._source = _source_of(split, self._log)
+        return self._features
+
     def close(self) -> None:
         self._source.close()
+        if self._features:
+            self._features.finish()
 
     def state_dict(self) -> dict[str, Any]:
         """Return where the loader stands, as plain values that are the same on every rank."""
@@ -156,11 +175,12 @@ class Loader:
         use.objective = infos[0].objective
         return info
 
-    def _finish(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _finish(self, arguments: dict[str, Any], features: FeaturePass | None) -> dict[str, Any]:
         split = self.split
         if (device := split.ranks.device) is not None and device.type != "cpu":
             arguments = to_device(arguments, device)
-        return split.configured.encoder.rules.finish(arguments, split.settings.dtype)
+        finished = split.configured.encoder.rules.finish(arguments, split.settings.dtype)
+        return with_cached_media(finished, features.compute) if features else finished
 
 
 class SizedLoader(Loader):

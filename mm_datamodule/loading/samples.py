@@ -11,6 +11,7 @@ from mm_datamodule.batching.divisors import LossMean, label_share
 from mm_datamodule.batching.sample_digest import sample_digest
 from mm_datamodule.batching.trees import sharing_fault
 from mm_datamodule.encoding.media.augment import Augmentation
+from mm_datamodule.encoding.media.cached_features import FeatureLookup, FeatureMemory
 from mm_datamodule.encoding.media.same_media import MediaMemory
 from mm_datamodule.errors import BadSampleError, ConfigError, DataError
 from mm_datamodule.index.bad_rows import BadRow
@@ -54,6 +55,7 @@ class SampleLoader:
     max_length: int
     loss_mean: LossMean = "token"
     seed: int = 0
+    features: FeatureLookup | None = None
     _prefetched: dict[tuple[SampleKey, ...], RowsAhead] = field(default_factory=dict, init=False)  # for the next call
 
     def load_all(
@@ -87,6 +89,7 @@ class SampleLoader:
         loaded: list[LoadedSample] = []
         skipped = []
         memory = MediaMemory() if any(key.shared or key.part for key, _ in wanted) else None
+        memory = FeatureMemory(self.features) if self.features else memory
         shareable = 0  # how many tokens of the sample before this one are really in the pack
         for (key, row), *others in self._groups(wanted):
             shared = min(key.shared, shareable)
@@ -127,6 +130,8 @@ class SampleLoader:
         if row is None:
             raise _changed(dataset, key, "it has changed since it was indexed, and is now left out.")
         part, augment = dataset.part(row, key.part), self._augmentation(dataset, key, epoch)
+        if isinstance(memory, FeatureMemory):
+            memory.begin_row(dataset.name, key.row)
         try:
             sample = dataset.encoder.encode(part, dataset.options, self.max_length, memory, augment)
         except ConfigError as error:
@@ -193,5 +198,7 @@ def _sharing(entry: LoadedSample, before: LoadedSample, shared: int) -> LoadedSa
 def _same_item(one: EncodedMedia, other: EncodedMedia) -> bool:
     if (one.kind, one.start, one.end, one.tensors.keys()) != (other.kind, other.start, other.end, other.tensors.keys()):
         return False
+    if one.features or other.features:
+        return one.entry is other.entry
     pairs = ((values, other.tensors[name]) for name, values in one.tensors.items())
     return all(pair[0] is pair[1] or torch.equal(*map(torch.as_tensor, pair)) for pair in pairs)

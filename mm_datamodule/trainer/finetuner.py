@@ -33,6 +33,7 @@ from mm_datamodule.run.settings import Split
 from mm_datamodule.trainer.checkpoints import prepare_sharded_loading
 from mm_datamodule.trainer.coverage import covered_rows, failure_line, prediction_line, rows_left_out_ahead
 from mm_datamodule.trainer.export import export, keep_best_checkpoints, serving_processor, stop_where_answers_end
+from mm_datamodule.trainer.feature_cache import Keep, cache_features_of, check_keep
 from mm_datamodule.trainer.generation import Answer, generate_answers
 from mm_datamodule.trainer.launch import check_strategy
 from mm_datamodule.trainer.lightning_internals import (
@@ -67,6 +68,8 @@ class FineTuner(LightningModule):
         freeze: The parts that are not trained: "vision", "audio", "projector", "language", or modules by name.
         lora: Arguments of peft's LoraConfig. By default it adapts the language model's linear layers and experts.
         gradient_checkpointing: Recompute activations, to save memory.
+        feature_cache: "auto" keeps a frozen tower's output on disk for media that will come again. True keeps all of
+            it, false none, and a number bounds it in GB.
         compile: Compile the language model's layers.
         model_kwargs: Passed to from_pretrained. Weights load as float32 unless it has a dtype. The options that say
             where the model is, such as revision, also serve the DataModule. A token is not saved.
@@ -89,6 +92,7 @@ class FineTuner(LightningModule):
         freeze: list[str] | None = None,
         lora: dict[str, Any] | None = None,
         gradient_checkpointing: bool = False,
+        feature_cache: Keep = "auto",
         compile: bool = False,
         model_kwargs: dict[str, Any] | None = None,
         generate_kwargs: dict[str, Any] | None = None,
@@ -101,6 +105,7 @@ class FineTuner(LightningModule):
         if not 0 <= warmup_fraction <= 1:
             raise ConfigError(f"warmup_fraction must be between 0 and 1, not {warmup_fraction!r}.")
         model_name_or_path, export_dir = str(model_name_or_path), export_dir and str(export_dir)
+        self._feature_cache = check_keep(feature_cache)
         self.save_hyperparameters()
         keep_hyperparameters_plain(self)
         # Under LightningCLI, `hparams` lacks the arguments that a subclass sets by itself.
@@ -149,6 +154,7 @@ class FineTuner(LightningModule):
         if not self._sharded:
             self._frozen.look_again(self)
         self._fit_to_data(stage)
+        cache_features_of(self, self.model, self._feature_cache)
         if self._task_metrics:
             self._task_metrics.set_up(self)
 
