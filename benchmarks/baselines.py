@@ -1,6 +1,7 @@
 """What a user would write with transformers alone. Nothing here comes from mm_datamodule."""
 
 import json
+from functools import cache
 from itertools import islice
 
 import torch
@@ -39,6 +40,25 @@ def tokenize(processor, row):
     texts = list(prompt_and_completion(processor, row).values())
     prompt, completion = tokenizer(texts, add_special_tokens=False)["input_ids"]
     return {"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion}
+
+
+def with_image_tokens(processor, rows):
+    """Return each row's ids, with the tokens of its one image, if it has one, as a negative number of that image's."""
+
+    @cache
+    def tokens_of(path):
+        return processor(text=processor.image_token, images=[Image.open(path)], return_tensors="pt")[
+            "input_ids"
+        ].numel()
+
+    sequences, numbers = [], {}
+    for row in rows:
+        ids = tokenize(processor, row)["input_ids"]
+        for path in row.get("images", ()):
+            place = ids.index(processor.image_token_id)
+            ids[place : place + 1] = [numbers.setdefault(path, -1 - len(numbers))] * tokens_of(path)
+        sequences.append(ids)
+    return sequences
 
 
 def _messages(processor, row):
@@ -83,6 +103,8 @@ class WithoutMasks:
 
     def __call__(self, rows):
         batch = {name: value for name, value in self.collate(rows).items() if not name.endswith("attention_mask")}
+        if "image_grid_thw" in batch:  # the model works out M-RoPE's positions
+            return batch
         count, width = batch["input_ids"].shape
         return batch | {"position_ids": torch.arange(width).repeat(count, 1)}  # TRL needs these or a mask
 

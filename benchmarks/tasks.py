@@ -54,7 +54,10 @@ class Task:
     rows: Callable  # (prose, size, scratch) -> rows
     sides: tuple[str, ...]  # ours, and then its baselines
     cpu: Size
-    cuda: Size
+    epochs: int | None = None  # of a whole job, as jobs.py times it. Otherwise the sides take turns, an epoch each
+    lora: bool = False
+    runs_again: bool = False  # whether a second run, which finds the first one's cache, is timed too
+    cuda: tuple[str, Size] | None = None  # the shape of a whole job's model on a GPU, and its size there
 
 
 def _row(prose, asked, answered, *, system=None, images=()):
@@ -86,9 +89,9 @@ def _lognormal_parts(size, *medians_and_sigmas):
     return _length_grouped(np.stack(parts, 1).round().clip(1, 1500).astype(int), size)
 
 
-def _questions(prose, size, scratch):
+def _questions(prose, size, scratch, *, each=QUESTIONS):
     rng = np.random.default_rng(0)
-    photos = [data.jpeg(scratch, 1280 + number // QUESTIONS, 960) for number in range(size.rows)]
+    photos = [data.jpeg(scratch, 1280 + number // each, 960) for number in range(size.rows)]
     return [_row(prose, rng.integers(5, 12), rng.integers(1, 6), images=[photo]) for photo in photos]
 
 
@@ -142,23 +145,63 @@ def _long_tailed(workload, prose, size, scratch):
     return rows
 
 
-_on_cuda = partial(Size, pack=40_960, workers=4)
+_on_cuda = partial(Size, pack=16_384, trl_batch=8, workers=6)
 TASKS = {
+    "lora": Task(
+        title="SmolVLM-256M, LoRA, three epochs of distinct images",
+        model="smolvlm",
+        rows=partial(_questions, each=1),
+        sides=(PACKED, TRL),
+        epochs=3,
+        lora=True,
+        runs_again=True,
+        cpu=Size(step=2, steps=3),
+        cuda=("Qwen2-VL-2B", _on_cuda(step=16, steps=12)),
+    ),
+    "lora-questions": Task(
+        title="SmolVLM-256M, LoRA, three epochs of five questions an image",
+        model="smolvlm",
+        rows=_questions,
+        sides=(SHARING, TRL),
+        epochs=3,
+        lora=True,
+        cpu=Size(step=QUESTIONS, steps=2),
+        cuda=("Qwen2-VL-2B", _on_cuda(step=16 * QUESTIONS, steps=8, trl_rows=32 * QUESTIONS)),
+    ),
+    "lora-preference": Task(
+        title="SmolVLM-256M, LoRA, one epoch of DPO with an image",
+        model="smolvlm",
+        rows=_pairs,
+        sides=(PAIRS, TRL),
+        epochs=1,
+        lora=True,
+        cpu=Size(step=2, steps=2),
+        cuda=("Qwen2-VL-2B", _on_cuda(step=16, steps=12, trl_batch=4)),
+    ),
+    "lora-text": Task(
+        title="SmolLM2-135M, LoRA, one epoch of long passages",
+        model="smollm",
+        rows=_passages,
+        sides=(PACKED, TRL),
+        epochs=1,
+        lora=True,
+        cpu=Size(step=4, steps=4),
+        cuda=("Qwen2.5-7B", _on_cuda(step=64, steps=12, pack=4096)),
+    ),
     "questions": Task(
         title="SmolVLM-256M, five short questions an image",
         model="smolvlm",
         rows=_questions,
         sides=(SHARING, TRL, PACKED),
         cpu=Size(step=QUESTIONS, steps=1),
-        cuda=_on_cuda(step=4 * QUESTIONS, steps=6, image_edge=1024, workers=6),
     ),
     "preference": Task(
         title="SmolVLM-256M, DPO with one image and short answers",
         model="smolvlm",
         rows=_pairs,
         sides=(PAIRS, TRL),
+        epochs=1,
         cpu=Size(step=2, steps=1),
-        cuda=_on_cuda(step=16, steps=16, image_edge=1024, workers=6),
     ),
     "prompt": Task(
         title="SmolLM2-135M, a shared prompt of 1,500 tokens and 100 more a row",
@@ -166,7 +209,6 @@ TASKS = {
         rows=_shared_prompt,
         sides=(SHARING, TRL),
         cpu=Size(step=25, steps=1, trl_batch=1, trl_rows=2),
-        cuda=_on_cuda(step=25, steps=10, pack=4096),
     ),
     "reasoning": Task(
         title="SmolLM2-135M, eight-turn reasoning conversations",
@@ -174,7 +216,6 @@ TASKS = {
         rows=_reasoning,
         sides=(EACH_ANSWER, PACKED),
         cpu=Size(step=TURNS, steps=1),
-        cuda=_on_cuda(step=16 * TURNS, steps=8),
     ),
     "passages": Task(
         title="SmolLM2-135M, long passages and short answers",
@@ -182,7 +223,6 @@ TASKS = {
         rows=_passages,
         sides=(PACKED, TRL),
         cpu=Size(step=2, steps=1, trl_batch=1),
-        cuda=_on_cuda(step=32, steps=12),
     ),
     "alpaca": Task(
         title="SmolLM2-135M, Alpaca-like rows",
@@ -190,7 +230,6 @@ TASKS = {
         rows=_instructions,
         sides=(PACKED, TRL),
         cpu=Size(step=4, steps=2),
-        cuda=_on_cuda(step=128, steps=12),
     ),
     "unshared": Task(
         title="SmolLM2-135M, nothing to share",
@@ -198,7 +237,6 @@ TASKS = {
         rows=partial(_instructions, own_system=True),
         sides=(SHARING, PACKED),
         cpu=Size(step=8, steps=1),
-        cuda=_on_cuda(step=128, steps=12),
     ),
     "chat": Task(
         title="SmolLM2-135M, long-tailed chat",
@@ -206,7 +244,6 @@ TASKS = {
         rows=partial(_long_tailed, "chat"),
         sides=(PACKED, GROUPED, GROUPED_MASKED, RANDOM, FLATTENED),
         cpu=Size(step=4, steps=4),  # a padded batch of 8, beside five models, takes over 24 GB
-        cuda=_on_cuda(step=8, steps=10, pack=16_384, workers=2),
     ),
     "images": Task(
         title="A two-layer Qwen2-VL, images and chat",
@@ -214,6 +251,5 @@ TASKS = {
         rows=partial(_long_tailed, "vlm"),
         sides=(PACKED, GROUPED, GROUPED_MASKED, RANDOM),
         cpu=Size(step=8, steps=10),
-        cuda=_on_cuda(step=8, steps=10, pack=16_384),
     ),
 }

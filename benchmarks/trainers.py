@@ -1,9 +1,10 @@
 """The training benchmark's sides. Each function trains for all rounds, and reports to a `turns.Side`."""
 
 import math
-import shutil
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from benchmarks.tasks import TURNS, Size
 from mm_datamodule import FineTuner, MultimodalDataModule, PreferenceTuner
 
 _LEARNING_RATE = 2e-5
+_LORA = {"r": 16, "lora_alpha": 32}  # on all the language model's linear layers
 _LONGEST_SAMPLE = 8192  # what the models have positions for
 
 
@@ -33,6 +35,10 @@ class Job:
     epochs: int
     device: str
     scratch: Path
+    lora: bool = False
+    max_steps: int = -1
+    cudnn_attention: bool = False
+    model_is_loaded: Callable = bool  # a whole job's clock starts here
 
 
 def prepare_process(cudnn_attention):
@@ -63,47 +69,39 @@ class _Reporter(Callback):
         self.side.epoch_ends()
 
 
-class _ReporterOfOneEpoch(_Reporter):
-    """Starts the clock before PreferenceTuner's own hook, which computes the reference."""
-
-    def on_train_start(self, trainer, module):
-        super().on_train_start(trainer, module)
-        self.side.epoch_begins()
-
-    def on_train_epoch_start(self, trainer, module):
-        pass
-
-
-def _fit(job, side, module, source, reporter=_Reporter):
+def _fit(job, side, module, source):
     Trainer(
         accelerator=job.device,
         devices=1,
         precision="bf16-mixed" if job.device == "cuda" else "32-true",
         max_epochs=job.epochs,
-        callbacks=[reporter(side)],
+        max_steps=job.max_steps,
+        callbacks=[_Reporter(side)],
         **measuring.TRAINER_FLAGS,
     ).fit(module, source)
 
 
 def fine_tuner(job, side, **options):
-    _fit(job, side, FineTuner(job.folder, learning_rate=_LEARNING_RATE), _our_data(job, **options))
+    tuner(job, side, our_data(job, **options))
 
 
-def preference_tuner(job, side):
-    """Train for one epoch, with the reference's log-probabilities not yet in the cache."""
-    shutil.rmtree(job.scratch / "cache" / "reference", ignore_errors=True)
-    source = _our_data(job, train_on="assistant", objective="preference")
-    _fit(job, side, PreferenceTuner(job.folder, learning_rate=_LEARNING_RATE), source, _ReporterOfOneEpoch)
+def tuner(job, side, make_data, **options):
+    kind = PreferenceTuner if make_data.keywords.get("objective") == "preference" else FineTuner
+    lora, weights = _LORA if job.lora else None, {"dtype": models.weights_dtype(job.device)}
+    module = kind(job.folder, learning_rate=_LEARNING_RATE, lora=lora, model_kwargs=weights, **options)
+    job.model_is_loaded()
+    _fit(job, side, module, make_data())
 
 
-def _our_data(job, *, train_on="last_answer", **options):
-    """Return our DataModule, with packs of the size that gives as many steps as the baselines take."""
+def our_data(job, *, train_on="last_answer", **options):
+    """Return what makes our DataModule, with packs of the size that gives as many steps as the baselines take."""
     rows = job.rows[TURNS - 1 :: TURNS] if train_on == "each_answer" else job.rows
     path = data.write_rows(job.scratch / "rows" / f"training-{train_on}.jsonl", rows)
 
     def datamodule(budget, accumulation):
         micro_batch_size = math.ceil(budget / _LONGEST_SAMPLE)
-        return MultimodalDataModule(
+        return partial(
+            MultimodalDataModule,
             job.folder,
             processor=job.processor,
             mixture=path,
@@ -119,13 +117,13 @@ def _our_data(job, *, train_on="last_answer", **options):
             **options,
         )
 
-    packs = len(datamodule(job.size.pack, 1).train_dataloader())
+    packs = len(datamodule(job.size.pack, 1)().train_dataloader())
     accumulation = math.ceil(packs / job.size.steps)
     steps, budget, too_small, too_large = math.ceil(packs / accumulation), job.size.pack, 0, job.size.pack + 1
     while steps != job.size.steps and too_large - too_small > 1:
         too_small, too_large = (budget, too_large) if steps > job.size.steps else (too_small, budget)
         budget = (too_small + too_large) // 2
-        steps = len(datamodule(budget, accumulation).train_dataloader()) // accumulation
+        steps = len(datamodule(budget, accumulation)().train_dataloader()) // accumulation
     return datamodule(budget, accumulation)
 
 
@@ -162,7 +160,11 @@ class _TrlReporter(TrainerCallback):
 
     def on_train_begin(self, *_, model, optimizer, **__):
         self.side.training_begins(optimizer.optimizer)
-        model.register_forward_pre_hook(lambda _, __, batch: self.side.batch_begins(batch["labels"]), with_kwargs=True)
+        model.register_forward_pre_hook(self._note_labels, with_kwargs=True)
+
+    def _note_labels(self, model, args, batch):
+        if torch.is_grad_enabled():  # under LoRA, the same model is also the reference
+            self.side.batch_begins(batch["labels"])
 
     def on_epoch_begin(self, *_, **__):
         self.side.epoch_begins()
@@ -180,6 +182,7 @@ def _trl_options(job):
     return dict(
         output_dir=job.scratch / "trl",
         num_train_epochs=job.epochs,
+        max_steps=job.max_steps,
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=size.step // batch,
         train_sampling_strategy="sequential",  # the rows are already in the order of a large length-grouped epoch
@@ -204,6 +207,22 @@ def _trl_options(job):
     )
 
 
+def _trl_model(job):
+    model = models.load(job.folder, models.weights_dtype(job.device))
+    if not job.lora:
+        return model
+    import peft
+
+    decoder = set(model.get_decoder().modules())
+    linear = [name for name, part in model.named_modules() if part in decoder and isinstance(part, torch.nn.Linear)]
+    return peft.get_peft_model(model, peft.LoraConfig(**_LORA, target_modules=linear))
+
+
+def _without_masks(model, args, batch):
+    """A hook for where TRL's own code reads the mask, so that the collator must keep it."""
+    return args, baselines.WithoutMasks(dict)(batch)
+
+
 def sft_trainer(job, side):
     """Train with TRL's SFTTrainer, in the fastest setting that is correct without flash-attn.
 
@@ -212,6 +231,8 @@ def sft_trainer(job, side):
     import datasets
     import trl
 
+    model = _trl_model(job)
+    job.model_is_loaded()
     if "images" in job.rows[0]:
         rows = [baselines.prompt_and_completion(job.processor, row) | {"images": row["images"]} for row in job.rows]
         dataset = datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
@@ -219,19 +240,22 @@ def sft_trainer(job, side):
         dataset = datasets.Dataset.from_list([baselines.tokenize(job.processor, row) for row in job.rows])
     config = trl.SFTConfig(**_trl_options(job), dataset_kwargs={"skip_prepare_dataset": True})
     trainer = trl.SFTTrainer(
-        models.load(job.folder),
+        model,
         config,
         train_dataset=dataset,
         processing_class=job.processor,
         callbacks=[_TrlReporter(side)],
     )
-    trainer.data_collator = baselines.WithoutMasks(trainer.data_collator)
+    if "images" in job.rows[0]:
+        trainer.model.register_forward_pre_hook(_without_masks, with_kwargs=True)
+    else:
+        trainer.data_collator = baselines.WithoutMasks(trainer.data_collator)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
 
 
 def dpo_trainer(job, side):
-    """Train with TRL's DPOTrainer. It refuses to compute the reference ahead for images, so it holds a second model."""
+    """Train with TRL's DPOTrainer. It refuses to compute the reference ahead for images, so it does so at each step."""
     import datasets
     import trl
 
@@ -240,19 +264,18 @@ def dpo_trainer(job, side):
         answers = {"chosen": chosen["completion"], "rejected": rejected["completion"]}
         return {"prompt": chosen["prompt"], "images": row["images"], **answers}
 
-    def without_masks(model, args, batch):  # its loss reads the mask, so the collator must keep it
-        return args, baselines.WithoutMasks(dict)(batch)
-
+    model, reference = _trl_model(job), None if job.lora else _trl_model(job).requires_grad_(False)
+    job.model_is_loaded()
     dataset = datasets.Dataset.from_list(list(map(as_text, job.rows)))
     trainer = trl.DPOTrainer(
-        models.load(job.folder),
-        models.load(job.folder).requires_grad_(False),
+        model,
+        reference,
         trl.DPOConfig(**_trl_options(job)),
         train_dataset=dataset.cast_column("images", datasets.List(datasets.Image())),
         processing_class=job.processor,
         callbacks=[_TrlReporter(side)],
     )
-    for model in (trainer.model, trainer.ref_model):
-        model.register_forward_pre_hook(without_masks, with_kwargs=True)
+    for model in filter(None, (trainer.model, trainer.ref_model)):
+        model.register_forward_pre_hook(_without_masks, with_kwargs=True)
     trainer.remove_callback(PrinterCallback)
     trainer.train()

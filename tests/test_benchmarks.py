@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoProcessor
 
-from benchmarks import indexing, large_runs, loading, measuring, models, preference, remote, scaling, trainers, training
+from benchmarks import data, indexing, jobs, large_runs, loading, measuring, models, remote, scaling, trainers, training
 from benchmarks.operations import Operations
 from benchmarks.tasks import PACKED, TASKS, TRL, Size
 
@@ -83,12 +83,45 @@ def test_every_side_trains_on_the_tokens_that_the_stock_tokenizer_gives_the_answ
     assert [figure.beside for figure in figures] == list(task.sides[1:])
 
 
-def test_both_sides_of_the_preference_task_train_on_both_answers(scratch, narrow, monkeypatch):
+@pytest.fixture
+def in_this_process(monkeypatch):
     pytest.importorskip("trl")
-    monkeypatch.setattr(preference, "_in_a_new_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(jobs, "_in_a_new_process", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(measuring, "use_one_thread", lambda: None)
+
+
+def test_both_sides_of_the_preference_task_train_on_both_answers(scratch, narrow, in_this_process):
     figures = training.compare(TASKS["preference"], Size(step=1, steps=2), narrow("smolvlm"), scratch, rounds=1)
-    assert [figure.unit for figure in figures] == ["pairs a second", "GB at the peak"]
+    assert [figure.unit for figure in figures] == ["tokens a second", "tokens a CPU second", "GB at the peak"]
+
+
+@pytest.mark.parametrize(("shape", "billions"), [("Qwen2.5-7B", 7.62), ("Qwen2-VL-2B", 2.21)])
+def test_the_gpus_models_have_the_published_sizes(scratch, shape, billions):
+    config = AutoConfig.from_pretrained(models.of_real_shape(shape, scratch))
+    with torch.device("meta"):
+        assert round(models._model_class(config).from_config(config).num_parameters() / 1e9, 2) == billions
+
+
+@pytest.mark.parametrize("name", ["lora", "lora-preference", "lora-text"])
+def test_the_gpus_jobs_run_on_narrow_models_in_batches_that_fit(scratch, in_this_process, monkeypatch, name):
+    task, measure = replace(TASKS[name], epochs=min(TASKS[name].epochs, 2)), jobs._measure
+    decoder = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+    tower = models.SHAPES[task.cuda[0]][1] and {"depth": 1, "embed_dim": 16, "num_heads": 1}
+    monkeypatch.setitem(models.SHAPES, task.cuda[0], (decoder | {"num_key_value_heads": 1}, tower))
+    monkeypatch.setattr(data, "jpeg", lambda _, width, height, jpeg=data.jpeg: jpeg(scratch, width - 1200, 60))
+
+    def in_little_memory(side, *arguments):
+        if side == TRL and arguments[-1] > 1:
+            raise torch.OutOfMemoryError
+        return measure(side, *arguments)
+
+    monkeypatch.setattr(jobs, "_measure", in_little_memory)
+    folder = models.with_random_weights(models.of_real_shape(task.cuda[0], scratch), scratch)
+    task = replace(task, model=task.cuda[0])
+    figures = training.compare(task, Size(step=2, steps=1), folder, scratch, rounds=1, peak_tflops=1)
+    assert [figure.unit for figure in figures].count("% MFU") == 1 + task.runs_again
+    assert "micro-batches of 1 rows" in figures[2].note
+    assert any((scratch / "cache-of-a-job").glob("features/*/*")) == bool(tower)
 
 
 def test_a_side_that_labels_other_tokens_is_refused(scratch, narrow, monkeypatch):
