@@ -11,7 +11,7 @@ model:
 data:
   registry: configs/datasets.yaml
   mixture: questions
-  val_mixture: held_out_questions # about other pictures
+  val_mixture: "held_out_questions#20" # about other pictures
   share_prefixes: true # a picture is computed once for all its questions
   max_length: 336 # three pictures with their questions
   num_workers: 0
