@@ -24,15 +24,17 @@ class LossUse:
     """The loader notes what its batches have needed, and the loss functions note what they have done."""
 
     has_weights: bool = False
-    objective: Objective = "sft"
+    has_pairs: bool = False
+    has_rewards: bool = False
     applies_weights: bool = False
     tells_samples_apart: bool = False
 
     def check(self) -> None:
-        if self.objective != "sft" and not self.tells_samples_apart:
-            raise ConfigError(NOT_SUPERVISED[self.objective])
-        if self.objective != "sft" and self.has_weights and not self.applies_weights:
-            noun, method = ("answers", "sample_weights") if self.objective == "rated" else ("pairs", "pair_weights")
+        has_groups = self.has_pairs or self.has_rewards
+        if has_groups and not self.tells_samples_apart:
+            raise ConfigError(NOT_SUPERVISED["rated" if self.has_rewards else "preference"])
+        if has_groups and self.has_weights and not self.applies_weights:
+            noun, method = ("answers", "sample_weights") if self.has_rewards else ("pairs", "pair_weights")
             raise ConfigError(
                 f"The {noun} have a loss_weight, and this step did not apply it. Multiply the {noun}' losses by "
                 f"data.batch_info(batch_idx).{method}()."

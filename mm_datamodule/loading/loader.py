@@ -172,7 +172,8 @@ class Loader:
         infos = [part.info for part in parts]
         info = BatchInfo.join(infos, **shared) if split.grouped else replace(infos[0], **shared)
         use.has_weights |= info.weighted
-        use.objective = infos[0].objective
+        use.has_pairs |= info.has_pairs
+        use.has_rewards |= info.rated
         return info
 
     def _finish(self, arguments: dict[str, Any], features: FeaturePass | None) -> dict[str, Any]:

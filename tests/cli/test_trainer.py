@@ -136,6 +136,14 @@ def test_a_resumed_run_follows_its_own_settings_and_its_new_length(config):
     assert [group["weight_decay"] for group in optimizer["param_groups"]] == [0.0, 0.5]
 
 
+def test_metrics_are_named_or_given_as_classes_in_the_config(config):
+    config["data"] |= {"val_mixture": "rows.jsonl"}
+    config["model"] |= {"metrics": ["cer", {"class_path": "torchmetrics.text.CharErrorRate"}, "CHRFScore"]}
+    assert run("validate", config, "--model.generate_kwargs={max_new_tokens: 2}") == 0
+    assert logged(Path(), "val_cer") == pytest.approx(logged(Path(), "val_char_error_rate"))
+    assert len(logged(Path(), "val_chrf_score/rows.jsonl")) == 1
+
+
 def test_several_answers_to_a_row_all_go_to_that_row(config):
     config["data"] |= {"predict_mixture": "rows.jsonl"}
     beams = "--model.generate_kwargs={max_new_tokens: 2, num_beams: 2, num_return_sequences: 2}"
