@@ -98,8 +98,9 @@ def begin_pass(
     layouts = FEATURE_LAYOUTS.get(type(encoder.rules), {})
     makes_prompts = any(dataset.options.prompt_only for dataset in split.datasets)
     is_stock = type(encoder.processor).__module__.startswith("transformers.")
-    has_peers = rank_count() > split.ranks.count  # they split a tower's work, and might find different entries
-    if split.settings.collator is not None or makes_prompts or has_peers or not is_stock:
+    # Tensor-parallel ranks split a tower's work, and might find different entries. Context-parallel ones compare them.
+    writers = split.ranks.count * split.ranks.peers
+    if split.settings.collator is not None or makes_prompts or rank_count() > writers or not is_stock:
         return None
     calls = {encoder.rules.tower_call(kind) for kind in split.media_kinds}
     found = {kind: FrozenTower.find(model, kind, layout) for kind, layout in layouts.items()}
@@ -130,7 +131,7 @@ def begin_pass(
         is_sharded=sharded,
         to_keep=kept,
     )
-    return FeaturePass(lookup, towers, BoundedFolder(root, bound, split.ranks.count, began), use)
+    return FeaturePass(lookup, towers, BoundedFolder(root, bound, writers, began), use)
 
 
 def autocast_types() -> dict[str, torch.dtype | None]:

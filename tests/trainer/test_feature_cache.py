@@ -3,6 +3,7 @@
 import copy
 import errno
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -21,8 +22,8 @@ from mm_datamodule import (
     use_feature_cache,
     use_packed_attention,
 )
-from mm_datamodule.batching.lockstep import sum_over_ranks
 from mm_datamodule.encoding.families import media_towers
+from mm_datamodule.encoding.media import cached_features
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.inspection.cache_files import clear_cache
 from mm_datamodule.model.parts import parameters_of
@@ -209,6 +210,14 @@ def test_what_would_make_a_batchs_features_wrong_raises_with_the_remedy(warm):
         model(**batch)
 
 
+def test_a_model_that_takes_cached_features_can_still_be_pickled_and_generate(tmp_path, tiny_model, warm):
+    data = datamodule(tiny_model("qwen2_vl"), None, predict_mixture=str(tmp_path / "rows.jsonl"))
+    use_feature_cache(warm[0], data)
+    prompts = next(iter(data.predict_dataloader())) | {"max_new_tokens": 3, "num_beams": 2}
+    again = pickle.loads(pickle.dumps(warm[0]))
+    assert again.eval().generate(**prompts).equal(tiny.build("qwen2_vl")[0].generate(**prompts))
+
+
 def flip(image, rng):
     return image.rotate(180)
 
@@ -364,20 +373,21 @@ def test_the_policy_uses_the_features_of_the_references_pass(tmp_path, tiny_mode
 
 
 def fit_under_each_strategy(folder, rows):
-    def thin_out(trainer, module):
-        """One rank loses entries in mid-run, so that the ranks have unlike shares of cached items."""
-        if trainer.current_epoch == 1 and trainer.is_global_zero:
-            for path in entries()[::2]:
-                path.unlink(missing_ok=True)
+    def blind_one_rank(trainer, module):
+        """The second rank finds no entry, and the first finds what it can."""
+        cached_features.read_and_touch = bounded_folder.read_and_touch if trainer.is_global_zero else lambda _: None
 
     adapters, projector = {"gradient_checkpointing": True}, {"lora": None, "freeze": ["vision"]}
-    for strategy, options in (("ddp", projector), ("fsdp2", adapters), ("fsdp2", projector), ("fsdp", adapters)):
-        run = dict(strategy=strategy, limit_val_batches=1, data={"val_mixture": rows, "allow_overlap": True})
+    cases = [("ddp", projector, 1), ("fsdp2", adapters, 1), ("fsdp2", projector, 2), ("fsdp", adapters, 1)]
+    for strategy, options, peers in cases:
+        data = {"val_mixture": rows, "allow_overlap": True, "context_parallel": peers}
+        run = dict(strategy=strategy, limit_val_batches=1, data=data)
         expected = fit(folder, rows, options=options | {"feature_cache": False}, **run)
-        seen = fit(folder, rows, options=options, callbacks=[LambdaCallback(on_train_epoch_start=thin_out)], **run)
+        seen = fit(
+            folder, rows, options=options, callbacks=[LambdaCallback(on_train_epoch_start=blind_one_rank)], **run
+        )
         assert_same_steps(seen, expected)
-        cached, uncached = sum_over_ranks([seen.epochs[1], expected.epochs[1]])
-        assert cached < uncached, strategy
+        assert torch.distributed.get_rank() == 1 or seen.epochs[1] < expected.epochs[1], (strategy, peers)
 
 
 def test_two_ranks_have_the_uncached_gradients_under_ddp_and_fsdp(tmp_path, tiny_model):
