@@ -105,7 +105,8 @@ def begin_pass(
     calls = {encoder.rules.tower_call(kind) for kind in split.media_kinds}
     found = {kind: FrozenTower.find(model, kind, layout) for kind, layout in layouts.items()}
     towers = {kind: tower for kind, tower in found.items() if tower}
-    if calls.isdisjoint(towers):
+    is_flattened = any(name.endswith("_flat_param") for name, _ in use.outermost.named_parameters())
+    if calls.isdisjoint(towers) or is_flattened:  # without use_orig_params, FSDP hides what is frozen
         return None
     sharded, root, kept = is_sharded(use.outermost), split.settings.cache_dir / "features", to_keep()
     of_all_ranks = gather if sharded else lambda value: [value]

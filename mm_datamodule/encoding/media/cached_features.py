@@ -58,14 +58,13 @@ class FeatureMemory(MediaMemory):
         self, media: MediaEncoder, item: PlannedItem, options: EncodeOptions, augment: Augmentation | None
     ) -> PlannedItem:
         lookup, source = self._lookup, item.source.source
-        if augment or item.kind not in lookup.kinds or (lookup.only_alone and not item.view.alone):
-            return super().load(media, item, options, augment)
-        content = (self._file_content if isinstance(source, str) else _content)(source, item.kind, options.limits)
-        if content is None:
+        is_left_out = augment or item.kind not in lookup.kinds or (lookup.only_alone and not item.view.alone)
+        content_of = self._file_content if isinstance(source, str) else _content
+        if is_left_out or (content := content_of(source, item.kind, options.limits)) is None:
             return super().load(media, item, options, augment)
         key = digest(repr((content, item.in_video, how_seen(media, item, options))), length=32)
         if key not in self._found:
-            path = self._lookup.folder / f"{key}.arrays"
+            path = lookup.folder / f"{key}.arrays"
             self._found[key] = _read(item, path) or self._decode(media, item, options.limits, path, content)
         found = self._found[key]
         view = found.view if item.kind == "video" else item.view
