@@ -23,6 +23,7 @@ from mm_datamodule.planning.steps import Samples, Steps
 from mm_datamodule.run.planned_split import PlannedSplit
 from mm_datamodule.run.run import Run
 from mm_datamodule.trainer.finetuner import FineTuner
+from mm_datamodule.trainer.running_data import has_own_batch_hooks
 from mm_datamodule.trainer.schedule import total_steps
 from mm_datamodule.trainer.strategies import through_strategy
 from mm_datamodule.types.text import counted, printable
@@ -44,7 +45,7 @@ class MemoryCallback(Callback):
         train = self._run.split("train")
         if trainer.strategy.root_device.type not in _DEVICES or not isinstance(train, PlannedSplit):
             return
-        if not isinstance(pl_module, FineTuner) or type(pl_module).training_step is not FineTuner.training_step:
+        if not isinstance(pl_module, FineTuner) or has_own_batch_hooks(pl_module):  # they may change what it takes
             return
         end = math.inf if trainer.max_epochs == trainer.max_steps == -1 else total_steps(trainer)
         if (end - trainer.global_step) * train.accumulation >= _LEAST_MICRO_BATCHES:

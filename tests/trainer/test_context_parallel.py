@@ -1,5 +1,9 @@
 """A fit whose micro-batches are split between ranks ends with one process's weights, and logs its figures."""
 
+import os
+import shutil
+from unittest import mock
+
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -20,6 +24,8 @@ CASES = {
     "packs": ("fsdp2", FineTuner, {"gradient_checkpointing": True}, "chats", {"loss_mean": "sqrt"}),
     "pairs": ("fsdp2", PreferenceTuner, LORA, "pairs", {"objective": "preference"}),
     "stream": ("ddp", FineTuner, LORA, "chats", {"batching": "stream"}),
+    "cached": ("fsdp2", FineTuner, {"freeze": ["vision"]}, "questions", {}),
+    "cached on one rank": ("ddp", FineTuner, LORA, "questions", {"share_prefixes": True}),
     "plain": ("ddp", Plain, {}, "chats", {}),
 }
 
@@ -41,6 +47,7 @@ def fit(case, folder, out, split, checkpoint=None, saves=False):
     strategy, kind, options, rows, settings = CASES[case]
     ranks, figures = rank_count(), Figures()
     strategy = "auto" if ranks == 1 else ModelParallelStrategy(ranks, 1) if strategy == "fsdp2" else strategy
+    options = options | {"feature_cache": split > 1 and "cached" in case}
     torch.manual_seed(0)
     module = (
         Plain("qwen3_vl") if kind is Plain else kind(folder, **options, learning_rate=0.01, optimizer=torch.optim.SGD)
@@ -65,8 +72,22 @@ def fit(case, folder, out, split, checkpoint=None, saves=False):
     return weights(module) - before, figures.logged
 
 
+def _with_cached_features(folder, out):
+    """Each rank has a cache of its own. The runs that fill them deal the images out; then one rank loses its cache."""
+    cache = out / f"cache-{os.environ['RANK']}"
+    with mock.patch.dict(os.environ, MM_DATAMODULE_CACHE=str(cache)):
+        MultimodalDataModule(folder, mixture=str(out / "questions.jsonl"), max_length=200).prepare_data()
+        found = {"cached": fit("cached", folder, out, 2)}
+        fit("cached on one rank", folder, out, 2)
+        assert len(list(cache.glob("features/*/*"))) == 10  # five images, under two models
+        if cache.name == "cache-1":
+            shutil.rmtree(cache / "features")
+        return found | {"cached on one rank": fit("cached on one rank", folder, out, 2)}
+
+
 def _on_two(folder, out):
     found = {case: fit(case, folder, out, 2) for case in ("packs", "stream", "plain")}
+    found |= _with_cached_features(folder, out)
     found["resumed"] = fit("trees", folder, out, 2, out / "saved" / "step=1.ckpt")
     data = MultimodalDataModule(folder, predict_mixture=str(out / "chats.jsonl"), max_length=200, context_parallel=2)
     module = FineTuner(folder, generate_kwargs={"max_new_tokens": 1})
