@@ -1,5 +1,6 @@
 """Running out of memory in a run's first minute if ever, and saying which rows and which settings it was."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -48,7 +49,7 @@ class MemoryCallback(Callback):
         if not isinstance(pl_module, FineTuner) or has_own_batch_hooks(pl_module):  # they may change what it takes
             return
         end = math.inf if trainer.max_epochs == trainer.max_steps == -1 else total_steps(trainer)
-        if (end - trainer.global_step) * train.accumulation >= _LEAST_MICRO_BATCHES:
+        if (end - self._run.position.total_steps) * train.accumulation >= _LEAST_MICRO_BATCHES:
             self._try_heaviest(pl_module, train, end)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -73,7 +74,9 @@ class MemoryCallback(Callback):
         rank_zero_info(
             f"Trying the {counted(len(heaviest), 'heaviest micro-batch')} first, to see that memory suffices."
         )
-        assembler, trained = Assembler(train), [one for one in module.parameters() if one.requires_grad]
+        uncached = copy.copy(train)
+        uncached.features = None  # the tower must have room to run, whatever the cache holds
+        assembler, trained = Assembler(uncached), [one for one in module.parameters() if one.requires_grad]
         # They stand for what a step holds beside its activations: the gradients so far, and Adam's two moments.
         copies = 1 + 2 * all(not optimizer.state for optimizer in trainer.optimizers)
         ballast = [torch.empty_like(weight) for weight in trained for _ in range(copies)]
@@ -98,7 +101,7 @@ def _heaviest(run: Run, train: PlannedSplit, memory: MemoryModel, end: float) ->
     searched = Steps.join(found)
     sizes = Sizes.of(searched, train.plan_settings)
     peaks = memory.activations(sizes)
-    numbers = int(peaks.argmax()), int(np.lexsort((peaks, sizes.media_tokens))[-1])
+    numbers = int(peaks.argmax()), int(np.lexsort((-peaks, -sizes.media_tokens))[0])
     return [searched.samples_of(number) for number in dict.fromkeys(numbers)]
 
 

@@ -82,6 +82,28 @@ def test_a_late_micro_batch_that_does_not_fit_stops_the_run_before_its_first_ste
     assert (module.global_step, "rows.jsonl, row 31." in note, "gradient_checkpointing" in note) == (0, True, True)
 
 
+def test_a_resumed_run_tries_a_later_mixtures_rows_but_none_past_its_end(tiny_model, tmp_path, monkeypatch):
+    short, long, unreached = (
+        write_rows(tmp_path / f"{words}.jsonl", [chat("a", "a " * words)] * 4) for words in (1, 30, 60)
+    )
+    schedule = [{"step": 6, "mixture": long}, {"step": 9, "mixture": unreached}]
+
+    def lengths(steps, checkpoint=None):
+        module, calls = FineTuner(tiny_model("llama")), []
+        data = MultimodalDataModule(
+            tiny_model("llama"), mixture=short, mixture_schedule=schedule, max_length=160, batching="pad", num_workers=0
+        )
+        module.model.register_forward_pre_hook(lambda _, __, batch: calls.append(batch["input_ids"]), with_kwargs=True)
+        (trainer := quiet_trainer(max_steps=steps)).fit(module, datamodule=data, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "saved.ckpt")
+        return [ids.numel() for ids in calls]
+
+    lengths(3)
+    as_on_a_gpu(monkeypatch)
+    tried, *trained = lengths(8, tmp_path / "saved.ckpt")
+    assert (len(trained), tried) == (5, trained[-1]) and tried > trained[0]
+
+
 def test_an_error_in_a_module_of_ones_own_names_the_rows_and_only_settings_that_would_help(tiny_model, tmp_path):
     class Failing(Plain):
         def training_step(self, batch):
