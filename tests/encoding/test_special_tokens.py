@@ -108,6 +108,12 @@ def test_text_that_has_the_template_is_refused_until_it_is_read_as_tokens(tmp_pa
     assert "special token" not in caplog.text
 
 
+@pytest.mark.parametrize("start", ["", "<s>", "<s> "])
+def test_text_in_llama_2s_template_is_refused(start):
+    [error] = encoder_of("qwen2").measure([plain(f"{start}[INST] a cat [/INST] yes</s>")], AUTO)
+    assert "has a chat template already" in str(error)
+
+
 def test_text_that_has_a_template_with_a_bos_means_the_tokens_of_its_conversation():
     llama = encoder_of("llama")
     meant = ids_of(llama, chat("a cat", "yes"))
@@ -186,7 +192,7 @@ def test_show_tells_a_spelling_from_a_token(tmp_path, qwen):
     ("family", "row", "warned"),
     [
         ("qwen2", chat("Q", "It is <|eot_id|> there."), True),
-        ("qwen2", plain("<s>[INST] Q [/INST] A </s>"), True),
+        ("qwen2", plain("Llama writes [INST] Q [/INST] A </s>"), True),
         ("qwen2", chat("Q", "Done.<|eot_id|>"), False),
         ("mistral", chat("Q", "A"), False),
     ],

@@ -24,7 +24,7 @@ class PreparedText:
     notices: tuple[Notice, ...] = ()
     media: Sequence[tuple[int, MediaTokens]] = ()  # each item, and the character at which its short text starts
     weights: Sequence[float] = ()  # one for each of `labelled`, unless they are all 1
-    spare: int = 0  # characters at the end that are tokenised with the text, but are not in the sample
+    lookahead: int = 0  # characters at the end that are tokenised with the text, but are not in the sample
 
     def unescaped(self) -> "PreparedText":
         """Let the escaped tokens be tokens after all. It is safe once the answers have been found."""
@@ -53,7 +53,7 @@ class PreparedText:
         """Replace each of these spans, where the template wrote a placeholder, with the short text of its item."""
         text, labelled, starts = self._replace([(span, item.short_text + item.gap) for span, item in places])
         media = [(start, item) for start, (_, item) in zip(starts, places, strict=True)]
-        return PreparedText(text, labelled, self.start_ids, self.notices, media, self.weights, self.spare)
+        return PreparedText(text, labelled, self.start_ids, self.notices, media, self.weights, self.lookahead)
 
     def token_spans(self, tokens: TokenisedText) -> tuple[int, list[Span], list[Span]]:
         """Return the sample's length, its label spans and the span of each media item, all in tokens."""
@@ -74,7 +74,7 @@ class PreparedText:
             for a, b in self.labelled
             if a < b
         ]
-        length = tokens.tokens_before(len(self.text) - self.spare) if self.spare else tokens.length
+        length = tokens.tokens_before(len(self.text) - self.lookahead) if self.lookahead else tokens.length
         return length + shifts[-1], subtract_spans(labels, [(0, 1), *media]), media
 
     def weight_spans(self, tokens: TokenisedText) -> list[tuple[int, int, float]]:

@@ -23,7 +23,7 @@ WELL_KNOWN_ENDS = (
 )
 WELL_KNOWN_STARTS = (
     *(f"<|{name}|>" for name in ("begin_of_text", "im_start", "start_header_id", "system", "user", "assistant")),
-    *("<bos>", "<start_of_turn>", "<|turn>", "<\uff5cbegin\u2581of\u2581sentence\uff5c>"),
+    *("[INST]", "[/INST]", "<bos>", "<start_of_turn>", "<|turn>", "<\uff5cbegin\u2581of\u2581sentence\uff5c>"),
 )
 # Tokens that mark a turn or a media item in the vocabularies that have them, even if this template does not use them.
 _WELL_KNOWN = re.compile(
@@ -45,20 +45,20 @@ def reserved_tokens(controls: Collection[str], known: Collection[str], templates
     ]
 
 
-def foreign_turn_marks(controls: Collection[str], templates: Iterable[str]) -> list[str]:
+def foreign_turn_markers(controls: Collection[str], templates: Iterable[str]) -> list[str]:
     """Return the tokens that mark turns in well-known models, and mean nothing to this one."""
     own = "\n".join((*controls, *templates))
-    return [mark for mark in (*WELL_KNOWN_STARTS, *WELL_KNOWN_ENDS) if mark not in own]
+    return [token for token in (*WELL_KNOWN_STARTS, *WELL_KNOWN_ENDS) if token not in own]
 
 
-def refuse_templated(conversation: Conversation, marks: re.Pattern[str], closers: Collection[str]) -> None:
+def refuse_templated(conversation: Conversation, markers: re.Pattern[str], closers: Collection[str]) -> None:
     """Refuse a text to which a chat template has been applied: it begins by opening a turn, and marks a further one."""
     for message in conversation.messages:
         if message.role == "assistant" and not conversation.plain:
             continue
         text = "".join(part for part in message.parts if isinstance(part, str)).lstrip()
-        opening = marks.match(text)
-        if opening is None or opening[0] in closers or not marks.search(text, opening.end()):
+        opening = markers.match(text) or markers.match(text := text.removeprefix("<s>").lstrip())  # as Llama 2 begins
+        if opening is None or opening[0] in closers or not markers.search(text, opening.end()):
             continue
         if conversation.plain:
             raise BadSampleError(

@@ -16,7 +16,7 @@ from mm_datamodule.encoding.text.special import (
     WELL_KNOWN_ENDS,
     WELL_KNOWN_STARTS,
     Escaper,
-    foreign_turn_marks,
+    foreign_turn_markers,
     refuse_templated,
     reserved_tokens,
     spells_any,
@@ -71,11 +71,11 @@ class TextWriter:
         ends = [getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "pad", "sep", "cls")]
         reserved = reserved_tokens(controls, {*markers, *ends, *media.slots, *media.others}, templates.values())
         self._escape_reserved, self._escape_all = Escaper(reserved), Escaper(controls)
-        foreign = foreign_turn_marks(controls, templates.values())
-        self._foreign_mark, self._any_token = any_of(foreign), any_of({*controls, *foreign})
+        foreign = foreign_turn_markers(controls, templates.values())
+        self._foreign_marker, self._any_token = any_of(foreign), any_of({*controls, *foreign})
         self._foreign_ends = [end for end in WELL_KNOWN_ENDS if end in foreign]
-        marks = {*reserved, *WELL_KNOWN_STARTS, *WELL_KNOWN_ENDS}
-        self._turn_mark = any_of(marks - {*media.tag_tokens, *media.slots, *media.others, *END_OF_TEXT})
+        known = {*reserved, *WELL_KNOWN_STARTS, *WELL_KNOWN_ENDS}
+        self._turn_marker = any_of(known - {*media.tag_tokens, *media.slots, *media.others, *END_OF_TEXT})
         self._ends_of_text = [token for token in (self._eos, *END_OF_TEXT) if token in controls]
         stops = [*stops, *self._ends_of_text]
         chats = (*self._chats.values(), *self._thinking.values())
@@ -130,15 +130,15 @@ class TextWriter:
         if spelt and special_tokens == "none":
             conversation = self._escape_all.escape(conversation)
         elif spelt and not conversation.is_piece:
-            marks = self._foreign_mark if special_tokens == "all" and chat is None else self._turn_mark
-            refuse_templated(conversation, marks, [*WELL_KNOWN_ENDS, *(chat.finder.closers if chat else [self._eos])])
+            markers = self._foreign_marker if special_tokens == "all" and chat is None else self._turn_marker
+            refuse_templated(conversation, markers, [*WELL_KNOWN_ENDS, *(chat.finder.closers if chat else [self._eos])])
         escaped = write_objects(conversation) if write_objects else conversation
         if spelt or write_objects:
             escaped = self._escape(escaped, chat, special_tokens, prompt)
         written = self._chat(escaped, chat, train_on, prompt, end_token) if chat else self._plain(escaped, prompt)
         if special_tokens == "all" and BREAK in written.text:
             written = self._with_all_tokens(written)
-        if spelt and special_tokens != "none" and (BREAK in written.text or self._foreign_mark.search(written.text)):
+        if spelt and special_tokens != "none" and (BREAK in written.text or self._foreign_marker.search(written.text)):
             return replace(written, notices=(STAYED_TEXT,))
         return written
 
@@ -192,7 +192,7 @@ class TextWriter:
         text += "" if prompt or conversation.following is not None else self._eos
         labelled = [(start, len(text))] if messages[-1].loss and not prompt else []
         following = conversation.following or ""
-        return PreparedText(text + following, labelled, self.tokenizer.start_ids, spare=len(following))
+        return PreparedText(text + following, labelled, self.tokenizer.start_ids, lookahead=len(following))
 
     def _chat(
         self, conversation: Conversation, chat: ChatRenderer, train_on: TrainOn, prompt: bool, end_token: EndToken

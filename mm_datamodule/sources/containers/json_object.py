@@ -17,15 +17,15 @@ from mm_datamodule.sources.containers.data_file import DataFile, extension_of
 from mm_datamodule.sources.containers.json_rows import JsonRows
 from mm_datamodule.sources.containers.text_rows import HEAD_BYTES, open_text
 from mm_datamodule.sources.dialects import COLUMNS
+from mm_datamodule.sources.fields.meanings import MEANINGS
 from mm_datamodule.sources.fields.media_values import media_in
 from mm_datamodule.sources.fields.unread import unread_beside_rows
 from mm_datamodule.sources.fields.values import first_key, is_missing, parse_json
-from mm_datamodule.sources.parsing.columns import SYSTEM_COLUMNS
 from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.budgets import Limits
 
 _ROW_KEYS = frozenset({*COLUMNS, "text", "input_ids"} - {"source", "target"})
-_FOR_EVERY_ROW = frozenset({*SYSTEM_COLUMNS, "tools", "loss_weight"})
+_FOR_EVERY_ROW = frozenset({*MEANINGS["system"], "tools", "loss_weight"})
 _UNKNOWN_IMAGE = "__unknown_image__"  # marks a COCO annotation whose image is not listed
 _ANY_NESTING = Limits(max_nesting=2**62)  # the dataset's limit applies to each row, when that is read
 
@@ -54,7 +54,7 @@ class ListedRows(JsonRows):
         amended = AmendedRow(stored)
         amended.notices = self._notices
         for name, value in self._shared.items():
-            if not first_key(stored, SYSTEM_COLUMNS if name in SYSTEM_COLUMNS else (name,)):
+            if not first_key(stored, MEANINGS["system"] if name in MEANINGS["system"] else (name,)):
                 amended[name] = value
         return amended
 

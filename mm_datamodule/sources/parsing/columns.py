@@ -6,7 +6,7 @@ from typing import Any
 from mm_datamodule.errors import BadSampleError, ConfigError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.dialects.apis import without_request
-from mm_datamodule.sources.fields.meanings import COUNTINGS, MEANINGS, NAMED_ONLY, meaning_of
+from mm_datamodule.sources.fields.meanings import COUNTINGS, NAMED_ONLY, meaning_of
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
 from mm_datamodule.sources.fields.values import describe, is_missing
 from mm_datamodule.sources.fields.vocabulary import (
@@ -19,7 +19,6 @@ from mm_datamodule.sources.fields.vocabulary import (
 )
 from mm_datamodule.types.class_label import class_name
 
-SYSTEM_COLUMNS = MEANINGS["system"]
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask")
 _READ_MEANINGS = (
     *("messages", "texts", "caption", "system", "tools", "history", "instruction", "passage", "question", "input"),
