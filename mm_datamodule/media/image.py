@@ -29,6 +29,7 @@ from mm_datamodule.types.conversation import MediaItem
 
 # Told by content, never by extension. Pillow knows more, but would hand some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+_MAY_MOVE = ("GIF", "PNG", "WEBP", "AVIF")
 _PNG_TAIL_BYTES = 80_000  # an EXIF block from a JPEG has at most 64 KiB
 _COPY_OR_MASK = 0b101  # bits of a TIFF picture's NewSubfileType
 
@@ -56,7 +57,7 @@ def probe_image(item: MediaItem, limits: Limits) -> ImageHeader:
 
 
 def load_image(item: MediaItem, limits: Limits) -> Image.Image:
-    """Return the image upright, in RGB and over white. An animation gives its first frame."""
+    """Return the image upright, in RGB and over white."""
     with _file_of(item.source) as file:
         image = _open(item.source, file, limits)
         orientation = _orientation(image)
@@ -100,6 +101,11 @@ def _open(source: Any, file: WatchedFile | None, limits: Limits) -> Image.Image:
             raise MediaError(
                 f"{name_of(source)} is a TIFF of several pages, and an image is one page. Save each page to a file of "
                 "its own, and list them all in the row."
+            )
+        if file and image.format in _MAY_MOVE and getattr(image, "is_animated", False):
+            raise MediaError(
+                f"{name_of(source)} is an animation, and an image is one frame. List a GIF or a PNG as a video, or "
+                "save the frame that is meant to a file of its own."
             )
         # Some tools write a PNG's EXIF after the pixels, where Pillow finds it only by decoding them.
         if image.format == "PNG" and "exif" not in image.info:

@@ -203,3 +203,10 @@ def test_a_tiff_of_several_pages_is_refused_but_one_with_a_thumbnail_is_not():
     thumbnail = page.resize((8, 6))
     thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
     assert load(saved(page, "TIFF", save_all=True, append_images=[thumbnail])).tobytes() == page.tobytes()
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])
+def test_an_animation_is_no_image(format):
+    first, second = (Image.fromarray(noise(40, 30, seed)) for seed in (0, 1))
+    with pytest.raises(MediaError, match="is an animation"):
+        probe(saved(first, format, save_all=True, append_images=[second]))
