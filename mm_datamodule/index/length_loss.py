@@ -22,8 +22,12 @@ def length_loss(fitted: FittedRows, rows: Numbers) -> LengthLoss:
     spans = fitted.index.label_spans[counted[fitted.index.label_spans[:, 0]]]
     owners, starts, ends = spans.T
     lost = ends - np.maximum(np.minimum(kept[owners], ends), starts)
-    media, lost_media = _media_items(fitted, counted, kept)
-    loss = LengthLoss(labels=int((ends - starts).sum(dtype=np.int64)), media=media, lost_media=lost_media)
+    loss = LengthLoss(labels=int((ends - starts).sum(dtype=np.int64)))
+    loss.media, loss.lost_media = _media_items(fitted, counted, kept)
+    if loss.lost_media:
+        is_bare_piece = counted & np.isin(fitted.rows, fitted.index.pieces[:, 0])
+        is_bare_piece[owners] = False  # these have labels
+        loss.lost_in_documents = int(is_bare_piece[fitted.index.media_spans[:, 0]].sum())
     if (is_lost := lost > 0).any():
         owners, lost = owners[is_lost], lost[is_lost]
         needs = fitted.groups.needs[owners] if fitted.groups else answer_ends(spans[is_lost], fitted.index.media_spans)

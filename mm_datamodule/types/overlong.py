@@ -27,11 +27,12 @@ class LengthLoss:
     lost_labels: int = 0
     media: int = 0
     lost_media: int = 0
+    lost_in_documents: int = 0  # those of the lost media that no piece has room for, which costs no label
     rows: int = 0  # that lose labels
     needs: Counter[int] = field(default_factory=Counter)  # the lost labels, by the max_length that would keep them
 
     def __iadd__(self, other: "LengthLoss") -> Self:
-        for name in ("labels", "lost_labels", "media", "lost_media", "rows"):
+        for name in ("labels", "lost_labels", "media", "lost_media", "lost_in_documents", "rows"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.needs.update(other.needs)
         return self
@@ -80,10 +81,18 @@ class LossPolicy:
     other_ways: str  # sentences on how to go on without a higher max_length
 
     def enforce(self, subject: str, loss: LengthLoss, *, so_far: bool = False, example: str = "") -> None:
-        """Raise if `subject` loses too many labels. With `so_far`, more of its rows are still to come."""
-        if not keeps_answers_whole(self.overlong) or loss.label_share <= self.most_lost:
+        """Raise if `subject` loses too many labels or media. With `so_far`, more of its rows are still to come."""
+        if not keeps_answers_whole(self.overlong):
             return
-        if so_far and loss.rows < _ENOUGH_ROWS:
+        fewest = _ENOUGH_ROWS if so_far else 0
+        if loss.lost_in_documents > max(self.most_lost * loss.media, fewest):
+            raise DataError(
+                f"{subject}: max_length={self.max_length} loses {lost_shares(loss.label_share, loss.media_share)}"
+                f"{' so far' * so_far}. A document has more media in a row than fit in a sample with their text.\n"
+                "Raise max_length, or fit them with image.max_tokens or video.max_tokens. To accept the loss, raise "
+                f"max_bad_fraction from {self.most_lost}."
+            )
+        if loss.label_share <= self.most_lost or loss.rows < fewest:
             return
         target, multiple = min(self.most_lost, USUAL_MOST_LOST), self.pad_to_multiple_of
         length = math.ceil(loss.least_max_length(target) / multiple) * multiple

@@ -93,10 +93,13 @@ def test_each_image_of_an_interleaved_document_is_seen_once_with_the_text_after_
         )
 
 
-def test_images_that_no_piece_has_room_for_are_counted_and_fit_with_a_budget(tmp_path, data_of):
+def test_images_that_no_piece_has_room_for_stop_the_run_and_fit_with_a_budget(tmp_path, data_of):
     write_image(tmp_path / "a.png", 112, 112)
     rows = [{"content": [{"type": "image", "image": "a.png"}] * 5 + [{"type": "text", "text": "a cat"}]}]
-    data = data_of(rows, "qwen2_vl", share_prefixes=True)
+    for batching in ("pack", "stream"):
+        with pytest.raises(DataError, match=r"(?s)40\.0% of the media.*image\.max_tokens"):
+            list(data_of(rows, "qwen2_vl", batching=batching).train_dataloader())
+    data = data_of(None, "qwen2_vl", share_prefixes=True, max_bad_fraction=0.5)
     [batch], [figures] = data.train_dataloader(), inspect_data(data).datasets
     assert (len(batch["image_grid_thw"]), figures.lost_media, figures.lost_labels) == (3, 2 / 5, 0)
     [batch] = data_of(None, "qwen2_vl", image={"max_tokens": 50}).train_dataloader()
