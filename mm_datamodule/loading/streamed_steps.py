@@ -36,6 +36,7 @@ from mm_datamodule.run.stream_rows import RowStream, StreamedRow
 from mm_datamodule.run.streamed_split import StreamedSplit
 from mm_datamodule.types.notices import Notice, NoticeCounts
 from mm_datamodule.types.overlong import LengthLoss
+from mm_datamodule.types.token_table import TokenTable
 
 logger = logging.getLogger(__name__)
 _BUFFER_SIZE = 200
@@ -82,6 +83,7 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | _End | UserError]):
     buffer: PackBuffer
     assembler: Assembler
     policy: BadRowPolicy
+    token_table: TokenTable | None
     ranks: Ranks
     left_out: LeftOut
     left_out_at_start: LeftOut
@@ -170,6 +172,8 @@ class _Packer(torch.utils.data.IterableDataset[_Pack | _End | UserError]):
             fitted = fit_row(layouts, rules, partial(dataset.describe, number))
             self.losses[dataset.name] += length_loss(fitted, np.zeros(1, np.int32))
             if (status := fitted.statuses[0]) <= RowStatus.CUT:
+                if self.token_table:
+                    self.token_table.check(fitted.index.highest_id[0], partial(dataset.describe, number))
                 sizes = enumerate(zip(fitted.lengths.tolist(), fitted.label_tokens.tolist(), strict=True))
                 keys = [SampleKey(place, number, length, labels, part, id=row_id) for part, (length, labels) in sizes]
                 return with_row(dataset, [key for key in keys if fitted.usable[key.part]], row, layouts)
@@ -286,6 +290,7 @@ class StreamedSteps:
             buffer=PackBuffer(settings.longest_pack, _BUFFER_SIZE, settings.separator),
             assembler=self._assembler,
             policy=split.settings.bad_row_policy,
+            token_table=split.token_table,
             ranks=split.ranks,
             left_out=split.left_out,
             left_out_at_start=LeftOut.read(start["left_out"]),

@@ -6,6 +6,7 @@ from typing import Any
 from mm_datamodule.errors import DataError
 from mm_datamodule.run.split import OpenSplit
 from mm_datamodule.types.conversation import MEDIA_KINDS
+from mm_datamodule.types.token_table import TokenTable
 
 
 def rows_for_added_tokens(splits: Iterable[OpenSplit], config: Any, rows: int) -> int:
@@ -17,14 +18,10 @@ def rows_for_added_tokens(splits: Iterable[OpenSplit], config: Any, rows: int) -
 
 
 def check_token_ids(split: OpenSplit, config: Any, rows: int) -> None:
+    """Check the ids that are known now. A stream's workers check the others, against the table that is left here."""
+    split.token_table = TokenTable(rows, _tokenizer_size(split), _slots(split, config))
     highest, holder = _highest_id(split, config)
-    if highest < rows:
-        return
-    if highest < _tokenizer_size(split):
-        remedy = f"Call model.resize_token_embeddings({_tokenizer_size(split)}), or use FineTuner, which does."
-    else:
-        remedy = "The tokenizer has no such token either. Tokenise the rows for this model, or add the tokens."
-    raise DataError(f"{holder} has the token id {highest}, and the model's embedding table has {rows} rows. {remedy}")
+    split.token_table.check(highest, lambda: holder)
 
 
 def check_lengths(split: OpenSplit, config: Any) -> None:
@@ -44,15 +41,19 @@ def check_lengths(split: OpenSplit, config: Any) -> None:
 
 
 def _highest_id(split: OpenSplit, config: Any) -> tuple[int, str]:
-    """Return the highest token id, and what has it. Some models keep the ids of their media slots past the table."""
-    tokenizer = split.configured.encoder.tokenizer
-    slots = {getattr(owner, f"{kind}_token_id", None) for owner in (config, tokenizer) for kind in MEDIA_KINDS}
+    """Return the highest token id, and what has it."""
+    tokenizer, slots = split.configured.encoder.tokenizer, _slots(split, config)
     if not split.needs_index:  # a stream's rows are not known ahead, so they may have any token
         added = set(getattr(tokenizer, "added_tokens_decoder", ())) - slots
         return max(added, default=0), "The tokenizer"
     found = [(*one.index.highest_id, number) for number, one in enumerate(split.indexed)]
     highest, row, dataset = max((one for one in found if one[0] not in slots), default=(0, 0, 0))
     return highest, split.datasets[dataset].describe(row) if highest else "The data"
+
+
+def _slots(split: OpenSplit, config: Any) -> set[Any]:
+    owners = config, split.configured.encoder.tokenizer
+    return {getattr(owner, f"{kind}_token_id", None) for owner in owners for kind in MEDIA_KINDS}
 
 
 def _tokenizer_size(split: OpenSplit) -> int:

@@ -28,6 +28,7 @@ from mm_datamodule.storage.digests import digest
 from mm_datamodule.types.conversation import MediaKind
 from mm_datamodule.types.counts import Mask
 from mm_datamodule.types.text import unsigned
+from mm_datamodule.types.token_table import TokenTable
 
 _MOST_DEFAULT_WORKERS = 8
 
@@ -47,6 +48,7 @@ class OpenSplit(ABC):
     needs_index = False  # other than to hold rows out
     is_replanned = False  # whether it goes on from a checkpoint with another plan than the checkpoint's
     features: FeatureLookup | None = None  # for the workers that are started next
+    token_table: TokenTable | None = None  # likewise, once the model is known
 
     def __init__(
         self,

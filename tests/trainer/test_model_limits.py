@@ -158,3 +158,9 @@ def test_a_sample_past_the_models_context_stops_the_run_unless_the_context_is_ra
             FineTuner(vision, model_kwargs={"text_config": {"max_position_embeddings": 36}}),
             data_of(vision, tmp_path, rows),
         )
+
+
+def test_a_stream_names_the_row_whose_id_is_past_the_table(tmp_path, tiny_model):
+    rows = [{"input_ids": [5, 6, 7]}, {"input_ids": [5, 99_999, 7]}]
+    with pytest.raises(DataError, match="row 2 has the token id 99999"):
+        fit(FineTuner(tiny_model("llama")), data_of(tiny_model("llama"), tmp_path, rows, batching="stream"))
