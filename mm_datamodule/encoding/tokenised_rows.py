@@ -1,5 +1,6 @@
 """Makes a sample of a dataset's row that is already tokenised."""
 
+import re
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +15,9 @@ from mm_datamodule.types.notices import WEIGHTED, Notice
 from mm_datamodule.types.sample import IGNORED, Sample
 
 _FOR_THE_MODEL = frozenset(TOKEN_FIELDS).union(*MEDIA_FIELDS.values())
+_PROMPT_LENGTH = re.compile(r"(?:prompt|prefix|context|query|source)_(?:len|lens|length|lengths)")
+_FEWEST_TO_SHOW_A_SHIFT = 8  # labels
+_ALL_TOKENS = "To train on every token, set `columns: {input_ids: input_ids, labels: input_ids}` on the dataset."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +44,13 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
     if "loss_mask" in row.passed_on:
         tokens |= token_tensors(row.fields, ["loss_mask"])
     weights = _weights(row.weight, {name: tokens[name] for name in masks if name in tokens}, len(sample))
-    if not masks and not prompt and row.fields.get("labels") is None and tokens["labels"].equal(tokens["input_ids"]):
-        for name in row.token_fields:
-            if name in sample.extras:
-                _check_chooses_no_labels(name, tokens[name])
+    if not prompt and row.fields.get("labels") is not None:
+        _check_labels(tokens["input_ids"], tokens["labels"])
+    elif not prompt and not masks and tokens["labels"].equal(tokens["input_ids"]):
+        for name in sample.extras:
+            _check_chooses_no_labels(name, tokens.get(name))
+    if isinstance(lengths := sample.extras.get("seq_lengths"), list) and len(lengths) > 1:
+        raise BadSampleError("it has seq_lengths, as if already packed. Give one sample in each row.")
     sample = replace(sample, tokens=tokens, extras={k: v for k, v in sample.extras.items() if k not in tokens})
     structures = [name for name, value in sample.extras.items() if _is_structure(value)]
     spread = "json" if is_webdataset_row(row.fields) else None
@@ -52,10 +59,8 @@ def read_tokenised(row: EncodedRow, rules: BatchRules, *, prompt: bool) -> tuple
         return _as_prompt(sample), ()
     if not sample.label_tokens:
         raise BadSampleError("the row has no token to train on.")
-    return replace(sample, extras=sample.extras | as_they_are, weights=weights), (
-        WEIGHTED,
-        *unread,
-    ) if weights else tuple(unread)
+    notices = [WEIGHTED, *unread] if weights else unread
+    return replace(sample, extras=sample.extras | as_they_are, weights=weights), tuple(notices)
 
 
 def _weights(weight: float, masks: dict[str, Tensor], length: int) -> tuple[tuple[int, int, float], ...]:
@@ -77,18 +82,34 @@ def _token_field(row: EncodedRow, name: str) -> dict[str, Tensor]:
         raise BadSampleError(f"{error} To pass over it, set `ignore: [{name}]` on the dataset.") from error
 
 
-def _check_chooses_no_labels(name: str, values: Tensor) -> None:
-    """Stop if a per-token field of an unknown name has the values of labels or of a mask."""
-    distinct = values.unique().tolist()
-    if IGNORED in distinct:
+def _check_labels(ids: Tensor, labels: Tensor) -> None:
+    """Refuse labels that another trainer would understand, and a transformers model does not."""
+    is_other = (labels != IGNORED) & (labels != ids)
+    if not is_other.any():
+        return
+    if (lowest := int(labels[is_other].min())) < 0:
+        raise BadSampleError(f"its labels hold {lowest}. Write {IGNORED} at the tokens that are not to be trained on.")
+    if is_other[:-1].sum() >= _FEWEST_TO_SHOW_A_SHIFT and (labels[:-1] == ids[1:])[is_other[:-1]].all():
+        raise BadSampleError(
+            "each of its labels is the next token, and the model would shift them again. Put each label at its own "
+            f"token. {_ALL_TOKENS}"
+        )
+
+
+def _check_chooses_no_labels(name: str, values: Tensor | None) -> None:
+    """Stop if an unknown field is a prompt's length, or has `values` for each token that are labels or a mask."""
+    distinct = [] if values is None else values.unique().tolist()
+    if _PROMPT_LENGTH.fullmatch(str(name)):
+        remedy = f"If it does, have a `transform` write labels that are {IGNORED} in the prompt."
+    elif IGNORED in distinct:
         remedy = f"If it holds the labels, set `columns: {{labels: {name}}}`."
     elif distinct == [0, 1] and name not in ("special_tokens_mask", "token_type_ids"):
         remedy = f"If it is 1 at the tokens to train on, set `columns: {{loss_mask: {name}}}`."
     else:
         return
     raise AmbiguousRowError(
-        f"A tokenised row has no labels, and its column {name!r} may say which tokens to train on. {remedy} To train "
-        "on every token, set `columns: {input_ids: input_ids, labels: input_ids}` on the dataset."
+        f"the tokenised row has no labels, and its column {name!r} may say which tokens to train on. {remedy} "
+        + _ALL_TOKENS
     )
 
 

@@ -1,6 +1,6 @@
 """Measuring rows from their text and their media's headers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mm_datamodule.encoding.encoder import EncodeOptions, Encoder
-from mm_datamodule.errors import BadSampleError, DataError, MediaError, MissingMediaError
+from mm_datamodule.errors import AmbiguousRowError, BadSampleError, DataError, MediaError, MissingMediaError
 from mm_datamodule.index.numbers import MeasuredRow, RowIndex
 from mm_datamodule.index.prefix_hashes import SampleHashes, hash_group, hash_row, turn_tokens
 from mm_datamodule.index.row_ids import RowIdentifier, RowIdentity, has_decoded_media
@@ -78,6 +78,15 @@ class OpenDataset:
             parts if isinstance(parts, BadSampleError) else self._divided(row, parts, islice(measured, len(parts)))
             for row, parts in zip(rows, split, strict=True)
         ]
+
+    def layouts_by_number(self, rows: Mapping[int, ParsedRow]) -> list[list[Layout] | BadSampleError]:
+        """Return `layouts`. If a row stops the run, the error says which it is."""
+        try:
+            return self.layouts(list(rows.values()))
+        except AmbiguousRowError as error:
+            if len(rows) == 1:
+                raise self.source.stop_at(min(rows), error) from None
+        return [self.layouts_by_number({number: row})[0] for number, row in rows.items()]
 
     def _divided(
         self, row: ParsedRow, parts: list[ParsedRow], measured: Iterable[Layout | BadSampleError]
@@ -164,7 +173,7 @@ class OpenDataset:
             else:
                 parsed[row] = content
         identifier = RowIdentifier(self.source.spec)
-        for (row, content), layouts in zip(parsed.items(), self.layouts(list(parsed.values())), strict=True):
+        for (row, content), layouts in zip(parsed.items(), self.layouts_by_number(parsed), strict=True):
             identity = RowIdentity()
             if not isinstance(layouts, MediaError):
                 try:

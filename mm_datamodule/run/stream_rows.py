@@ -46,7 +46,8 @@ def iterable_seed(seed: int = 0, epoch: int = 0, repeat: int = 0) -> int:
 def _measured(dataset: OpenDataset, number: int, content: ParsedRow | BadSampleError | None) -> StreamedRow:
     if content is None or isinstance(content, BadSampleError):
         return StreamedRow(dataset, number, content, [] if content is None else content, NO_ID)
-    return StreamedRow(dataset, number, content, dataset.layouts([content])[0], id_of(dataset, number, content))
+    [layouts] = dataset.layouts_by_number({number: content})
+    return StreamedRow(dataset, number, content, layouts, id_of(dataset, number, content))
 
 
 class RowStream:

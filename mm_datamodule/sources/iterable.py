@@ -6,7 +6,7 @@ every n-th row.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -18,11 +18,14 @@ from mm_datamodule.errors import AmbiguousRowError, ConfigError
 from mm_datamodule.mixture.spec import DatasetSpec
 from mm_datamodule.sources.containers.class_labels import classes_in, with_class_names
 from mm_datamodule.sources.containers.objects import without_decoding
+from mm_datamodule.sources.parsing.columns import has_column
 from mm_datamodule.sources.row_reader import RowReader
 from mm_datamodule.sources.source import Source, StreamedRow, result_or_error
 from mm_datamodule.sources.user_code.global_random import GlobalRandom
 from mm_datamodule.sources.user_code.transform import KEEPS_NONE
 from mm_datamodule.types.conversation import EncodedRow, ParsedRow
+
+_ROWS_SEARCHED = 1000
 
 
 class IterableSource(Source):
@@ -58,7 +61,8 @@ class IterableSource(Source):
         stop = None if self.spec.limit is None else self.spec.skip + self.spec.limit
         generators, kept, dropped = GlobalRandom(seed), 0, 0
         with _as_a_lone_process(generators):
-            rows = islice(enumerate(islice(self._dataset, self.spec.skip, stop)), shard, None, shards)
+            used = islice(self._dataset, self.spec.skip, stop)
+        rows = islice(enumerate(self._with_kept_columns(used)), shard, None, shards)
         while True:
             with _as_a_lone_process(generators):
                 numbered = next(rows, None)
@@ -70,13 +74,29 @@ class IterableSource(Source):
             kept, dropped = kept + (row is not None), dropped + (row is None)
             yield numbered[0], self._token_columns.mark(row, ()) if isinstance(row, EncodedRow) else row
 
+    def _with_kept_columns(self, rows: Iterator[Any]) -> Iterator[Any]:
+        """Pass the rows on, and stop if the first ones all lack a column of `keep`. A transform may add any."""
+        unseen = set() if self.spec.transform else set(self.spec.keep)
+        example = None
+        for stored in islice(rows, _ROWS_SEARCHED):
+            if unseen and isinstance(stored, Mapping):
+                example = example or list(stored)
+                unseen = {column for column in unseen if not has_column(stored, column)}
+            yield stored
+        if unseen and example:
+            raise ConfigError(
+                f"Dataset {self.spec.name!r}: `keep` names the column {min(unseen)!r}, which none of its first rows "
+                f"has. The first has {example}. Mend the name, or give the first row that column, if only as None."
+            )
+        yield from rows
+
     def _parse_streamed(self, row: int, stored: Any) -> ParsedRow | None:
         if self._classes:
             stored = with_class_names(stored, self._classes)
         try:
             return self._reader.read(stored, self.spec.skip + row)
         except AmbiguousRowError as error:
-            raise self._stop_at(row, error) from None
+            raise self.stop_at(row, error) from None
 
 
 @contextmanager

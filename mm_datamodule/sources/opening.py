@@ -32,7 +32,7 @@ from mm_datamodule.storage.files import is_url, split_query
 from mm_datamodule.types.text import unsigned
 
 log = logging.getLogger(__name__)
-PARSER_VERSION = 11  # raise it when the same row would be parsed differently
+PARSER_VERSION = 12  # raise it when the same row would be parsed differently
 _SPREAD_ROWS = 100
 
 

@@ -75,7 +75,7 @@ class Source:
         try:
             parsed = reader.read(stored, int(row) + self.spec.skip)
         except AmbiguousRowError as error:
-            raise self._stop_at(row, error) from None
+            raise self.stop_at(row, error) from None
         except BadSampleError as error:
             if type(error) is BadSampleError and len(container) == 1 and is_a_whole_table(stored):
                 raise BadSampleError(WHOLE_TABLE) from error
@@ -84,7 +84,7 @@ class Source:
             return replace(parsed, notices=parsed.notices + stored.notices)
         return parsed
 
-    def _stop_at(self, row: int, error: AmbiguousRowError) -> DataError:
+    def stop_at(self, row: int, error: AmbiguousRowError) -> DataError:
         file, number = self.locate(row)
         return DataError(f"Dataset {self.spec.name!r}: {file}, row {number}: {error}\n{where_option_goes('ignore')}")
 

@@ -315,3 +315,77 @@ def test_one_ambiguous_row_stops_a_run_that_skips_bad_rows(tmp_path, tiny_model,
     data = MultimodalDataModule(tiny_model("llama"), on_bad_sample="skip", batching=batching, **settings)
     with pytest.raises(DataError, match=r"rows\.jsonl, row 78: the column 'lecture' is not read"):
         list(data.train_dataloader())
+
+
+@pytest.mark.parametrize("media", [{}, {"image": "a.jpg"}])
+@pytest.mark.parametrize("label", [{"label": 1}, {"sentiment": "positive"}, {"Target": "good"}])
+def test_a_text_with_a_label_stops_and_both_remedies_work(media, label):
+    row = {"text": PASSAGE, **media, **label}
+    with pytest.raises(AmbiguousRowError) as error:
+        parse(row)
+    asked, answered = turns(parse(row, **remedy(error, "columns")))
+    assert (asked[-1], answered[-1]) == (PASSAGE, *map(str, label.values()))
+    assert turns(parse(row, **remedy(error, "ignore")))[-1] == ["assistant", PASSAGE]
+    assert parse(row | {"label_text": "fine"}, **remedy(error, "columns"))
+
+
+@pytest.mark.parametrize(("column", "answer"), [("candidates", "B"), ("choice_list", 0), ("cities", "B")])
+def test_options_under_an_unknown_name_stop_and_the_remedy_reads_them(parsed, column, answer):
+    row = QA | {column: ["Cusco", "Lima"], "answer": answer}
+    with pytest.raises(DataError, match=column) as error:
+        parsed(row)
+    assert turns(parsed(row, **remedy(error, "columns")))[0] == ["user", "Capital?\nA. Cusco\nB. Lima"]
+
+
+def test_a_list_stops_nothing_unless_the_answer_may_pick_from_it():
+    assert question_of(QA | {"cities": ["Cusco", "Lima"], "answer": 2}) == ["Capital?"]
+    assert question_of(QA | {"tags": ["maps", "peru"], "answer": "B"}) == ["Capital?"]
+    assert question_of(QA | {"a0": "Cusco", "a1": "Lima", "answer": "B"}) == ["Capital?\nA. Cusco\nB. Lima"]
+
+
+@pytest.mark.parametrize("rating", [{"label": -1}, {"is_correct": "no"}, {"reward": -1.0}, {"reward": 0}])
+def test_other_ways_to_mark_an_answer_to_avoid(rating):
+    with pytest.raises(BadSampleError, match="answer to avoid") as error:
+        parse(QA | rating)
+    assert parse(QA | rating, **remedy(error, "filters")) is None
+    assert parse(QA | dict.fromkeys(rating, 0.5), **remedy(error, "filters"))
+
+
+def test_a_messages_keys_are_read_by_their_meaning():
+    call = {"name": "tide_at", "arguments": {}}
+    answer = said("assistant", "Lima", Reasoning_Trace=PROSE, toolCalls=[call])
+    extras = parse({"messages": [said("user", "Capital?"), answer]}).messages[-1].extras
+    assert extras == {"reasoning_content": PROSE, "tool_calls": [{"type": "function", "function": call}]}
+    row = {"messages": [said("user", "Capital?", context=PASSAGE), said("assistant", "Lima")]}
+    with pytest.raises(BadSampleError, match="has context") as error:
+        parse(row)
+    assert question_of(row, **remedy(error, "ignore")) == ["Capital?"]
+    with pytest.raises(AmbiguousRowError, match="retrieved_context"):
+        parse(chat(retrieved_context=PASSAGE))
+
+
+def test_a_subset_or_a_fold_may_name_the_split(tmp_path, opened):
+    path = write_jsonl(tmp_path / "rows.jsonl", [chat(fold="train"), chat(fold="held-out")])
+    with pytest.raises(DataError, match="fold: train"):
+        answers(opened(path))
+
+
+@pytest.mark.parametrize("batching", ["pack", "stream"])
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"is_answer": [0] * 5 + [1] * 5}, "'is_answer' may say"),
+        ({"prompt_length": 5}, "'prompt_length' may say"),
+        ({"labels": [-1] * 5 + [*range(5, 10)]}, "labels hold -1"),
+        ({"labels": [*range(1, 11)]}, "would shift them again"),
+        ({"seq_lengths": [4, 6]}, "already packed"),
+    ],
+)
+def test_a_tokenised_row_that_means_other_labels_is_named(tmp_path, batching, columns, cause):
+    plain = {"input_ids": list(range(10))}
+    path = write_jsonl(tmp_path / "rows.jsonl", [plain, plain | columns, plain])
+    data = MultimodalDataModule(
+        mixture=str(path), max_length=16, batching=batching, num_workers=0, on_bad_sample="raise"
+    )
+    with pytest.raises(DataError, match=f"row 2: .*{cause}"):
+        list(data.train_dataloader())

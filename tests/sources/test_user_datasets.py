@@ -151,3 +151,13 @@ def test_skip_and_limit_apply_to_the_whole_stream(opened):
 def test_a_generator_is_refused_since_a_second_epoch_would_be_empty(opened):
     with pytest.raises(ConfigError, match="every epoch"):
         opened(dataset=(row for row in numbered(0, 3)))
+
+
+def test_a_misspelt_keep_stops_an_iterable_in_every_shard(opened):
+    class Rows(IterableDataset):
+        def __iter__(self):
+            return iter([chat(), chat(ticket=7)])
+
+    assert [row.columns for _, row in opened(dataset=Rows(), keep=("ticket",)).stream(0, 2)] == [{"ticket": None}]
+    with pytest.raises(ConfigError, match="'tiket'"):
+        list(opened(dataset=Rows(), keep=("tiket",)).stream(1, 2))

@@ -6,6 +6,7 @@ from typing import Any
 from mm_datamodule.errors import BadSampleError
 from mm_datamodule.mixture.values import as_loss_weight
 from mm_datamodule.sources.dialects.turns import ReadOptions, Turn
+from mm_datamodule.sources.fields.meanings import INPUTS, by_meaning, meaning_of
 from mm_datamodule.sources.fields.media_values import media_in
 from mm_datamodule.sources.fields.tracked_row import TrackedRow
 from mm_datamodule.sources.fields.unread import check_keys
@@ -18,13 +19,15 @@ from mm_datamodule.sources.fields.values import (
     from_json_text,
     is_missing,
     is_nan,
+    is_within,
+    texts_in,
 )
-from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN, REASONING_WORDS
+from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN
 from mm_datamodule.types.budgets import Limits
 from mm_datamodule.types.notices import Notice
 
 TEXT_EXTRAS = ("reasoning_content", "name", "tool_call_id")
-_CALL_KEYS = ("tool_calls", "function_call")
+_SEEN_BY_THE_MODEL = INPUTS - {"option"}
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")  # these take any number
 _LABEL_KEYS = ("label", "labels")  # Axolotl's. Only true and false count, since a number may be a class or a rating.
@@ -50,12 +53,12 @@ def read_message_keys(
     }
     if not left:
         return
-    if key := next((key for key in _CALL_KEYS if left.get(key)), None):
+    if key := next((key for key in _of_meaning("tool_calls", left) if left[key]), None):
         turn.extras["tool_calls"] = read_tool_calls(left.pop(key), options.limits)
     for key in TEXT_EXTRAS:
         if key in left:
             turn.extras[key] = as_text(left.pop(key), key)
-    for key in REASONING_WORDS if turn.role == "assistant" else ():
+    for key in _of_meaning("reasoning", left) if turn.role == "assistant" else ():
         # Some servers return the same reasoning under two names.
         if isinstance(text := left.get(key), str) and turn.extras.setdefault("reasoning_content", text) == text:
             del left[key]
@@ -63,7 +66,21 @@ def read_message_keys(
     for key in [key for key in left if key in KIND_OF_COLUMN and any(media_in(left[key]))]:
         for item in options.media.items(KIND_OF_COLUMN[key], left.pop(key), row):
             turn.media.setdefault(item.kind, []).append(item)
+    if turn.role != "assistant":
+        _refuse_inputs(turn, left, row)
     check_keys(left, left, "message", row)
+
+
+def _of_meaning(meaning: str, keys: Mapping[str, Any]) -> tuple[str, ...]:
+    return by_meaning(tuple(keys), frozenset()).get(meaning, ())
+
+
+def _refuse_inputs(turn: Turn, left: Mapping[str, Any], row: TrackedRow) -> None:
+    """Refuse a key such as `context` or `functions`, whose text the model should see, and the message lacks."""
+    for key in [key for key in left if meaning_of(key) in _SEEN_BY_THE_MODEL]:
+        if not all(is_within(text, turn.texts()) for text in texts_in(left[key])):
+            cause = f"a message has {key}, which the model would not see. Make it a column of the row."
+            row.refuse(cause, "message", key)
 
 
 def _loss_keys(keys: Mapping[str, Any]) -> list[str]:

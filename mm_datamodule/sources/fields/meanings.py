@@ -29,7 +29,7 @@ MEANINGS: dict[str, tuple[str, ...]] = {
         "choices": "choices options answer_choices answer_options endings",
         "reasoning": "reasoning_content reasoning_trace chain_of_thought cot complex_cot " + " ".join(REASONING_WORDS),
         "answer": "output response completion answer solution answers " + " ".join(COUNTINGS),
-        "tool_calls": "tool_calls function_call",
+        "tool_calls": "tool_calls function_call function_calls",
         # The answer of a row that has choices, if no column above holds it.
         "choice": "answer_key answer_idx answer_index correct_answer correct_option correct_choice gold cop",
         "label": "label correct",  # likewise; in a row with no choices, it is a rating
@@ -38,10 +38,12 @@ MEANINGS: dict[str, tuple[str, ...]] = {
         "rewards": "rewards reward",
         "loss_weight": "loss_weight loss_scale sample_weight example_weight",
         "weight": "weight weights",  # may be a loss weight, or that of a patient
-        "split": "split data_split dataset_split split_name set set_name partition",
+        "split": "split data_split dataset_split split_name set set_name partition subset fold",
         "request": "request body params tool_config contents",  # where an API may hold the messages or the tools
         # These are often part of the prompt, and often something else, so only `columns` has them read.
         "other_input": "instructions input_text inputs document documents background evidence ctx table scenario",
+        # Beside a lone `text`, these make it a question.
+        "other_answer": "labels label_text label_name target targets sentiment intent emotion ground_truth",
     }.items()
 }
 # The model is meant to see these, so none may be left out, whatever else the row holds.
@@ -51,7 +53,8 @@ _SUBJECT = "(?:response|answer|completion|output|message|conversation|text|image
 _SIDE = "(?:chosen|rejected|dispreferred|nonpreferred)"
 _PATTERNS = {
     # One of the choices, in a column of its own.
-    "option": re.compile(r"(?:option|opt|op|choice|answer)?[a-j]|(?:option|choice|ending)\d"),
+    "option": re.compile(r"(?:option|opt|op|choice|answer)?[a-j]|(?:option|opt|choice|ending|sol|a)\d"),
+    "other_input": re.compile(r"\w+(?:context|passage)s?"),
     # One side of a preference pair.
     "side": re.compile(
         rf"{_SIDE}(?:{_SUBJECT})?|{_SUBJECT}{_SIDE}|preferred{_SUBJECT}|negative(?:response|answer|messages)"

@@ -57,6 +57,10 @@ class TrackedRow(dict[str, Any]):
     def is_named(self, meaning: str) -> bool:
         return not self.named.isdisjoint(self.meanings.get(meaning, ()))
 
+    def is_lone_text(self, answer: str) -> bool:
+        """Whether the answer is the column `text`, which was taken only for want of another."""
+        return "text" in self.read and "text" not in self.named and self.get("text") == answer
+
     @property
     def has_choices(self) -> bool:
         return bool(self.column("choices") or self.column("option"))

@@ -13,7 +13,7 @@ from mm_datamodule.sources.fields.vocabulary import KIND_OF_COLUMN
 from mm_datamodule.types.class_label import class_name
 
 _OF_A_SIDE = re.compile(r"(?:chosen|rejected)_(?:tools|objects|system)")
-_BAD_RATINGS = ("bad", "undesirable", "rejected", "incorrect")
+_BAD_RATINGS = ("bad", "undesirable", "rejected", "incorrect", "-1", "-1.0")
 
 
 def read_weight(row: TrackedRow, columns: Iterable[str]) -> float:
@@ -65,14 +65,18 @@ def refuse_preferences(row: TrackedRow) -> None:
 
 def check_ratings(row: TrackedRow, answer: str, filtered: Collection[str], has_classes: Callable[[str], bool]) -> None:
     """Refuse an answer that is rated as one to avoid. A label may instead be the answer, a choice or a class."""
-    labels = () if row.has_choices or as_flag(answer) is not None else row.meanings.get("label", ())
-    for column in (*labels, *row.meanings.get("rating", ())):
+    may_be_answer = row.has_choices or as_flag(answer) is not None or row.is_lone_text(answer)
+    labels = () if may_be_answer else row.meanings.get("label", ())
+    verdicts, rewards = row.meanings.get("rating", ()), row.meanings.get("rewards", ())
+    for column in (*labels, *verdicts, *rewards):
         rating = class_name(row.get(column))
         is_bad = as_flag(rating) is False or str(rating).lower() in _BAD_RATINGS
+        is_bad = is_bad or (column in verdicts and str(rating).lower() == "no")
         if as_flag(rating):
             row.read.add(column)
         elif is_bad and column not in filtered and not has_classes(column):
-            wanted = f"{{not_in: [{in_yaml(rating)}]}}" if as_flag(rating) is None else "true"
+            is_flag = as_flag(rating) is not None and column not in rewards  # other rewards may lie between 0 and 1
+            wanted = "true" if is_flag else f"{{not_in: [{in_yaml(rating) if isinstance(rating, str) else rating}]}}"
             cause = (
                 f"its {column} is {str(rating).lower()}, which in preference data marks an answer to avoid. Choose "
                 f"the rows to train on, as in `filters: {{{in_yaml(column)}: {wanted}}}`, or set "

@@ -1,7 +1,8 @@
 """The rule for a column that nothing has read: if it may belong in the sample, setup stops and asks.
 
     In any row, that is a column whose name means an input, such as `question`, and a `weight` that is a number.
-    In a row that we assemble from columns, it is also any column of prose that is no bookkeeping.
+    In a row that we assemble from columns, it is also any column of prose that is no bookkeeping, a list that
+    may be the question's options, and a label beside a `text` that would be trained on in its place.
 
 A column whose text is already in the sample stops nothing.
 """
@@ -26,6 +27,7 @@ _PROSE = re.compile(
     r"|[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]{6}",  # or a phrase in a script that has no spaces
     re.DOTALL,
 )
+_NAMES_OPTIONS = re.compile("choice|option|candidate|alternative", re.IGNORECASE)
 _CHARACTERS_JUDGED = 2000
 _MOST_TEMPLATE_CHARACTERS = 400  # Alpaca's template has about 200
 
@@ -63,6 +65,8 @@ def _suspects(columns: tuple[str, ...], has_messages: bool) -> tuple[str, ...]:
 
 def _is_ambiguous(column: str, row: TrackedRow, turns: Sequence[Turn]) -> bool:
     meaning, value = meaning_of(column), row[column]
+    if _may_answer_the_text(column, row, turns) or _may_be_options(column, row, turns):
+        return True
     if meaning in INPUTS and (meaning != "option" or column in row.meanings.get("option", ())):
         texts = texts_in(value, numbers=meaning in ("choices", "option") and not isinstance(value, dict))
         # The model is to see an input before it answers, so it is not enough that the last answer has it.
@@ -73,6 +77,22 @@ def _is_ambiguous(column: str, row: TrackedRow, turns: Sequence[Turn]) -> bool:
         known = [text for turn in turns for text in (*turn.texts(), turn.extras.get("reasoning_content", ""))]
         known += [text for name in row.read for text in texts_in(row.get(name))]
     return any(not is_within(text, known) and not _is_the_sample_in_a_template(text, turns) for text in texts)
+
+
+def _may_answer_the_text(column: str, row: TrackedRow, turns: Sequence[Turn]) -> bool:
+    is_label = meaning_of(column) in ("label", "other_answer") and not isinstance(row[column], dict)
+    return is_label and row.is_lone_text("".join(turns[-1].texts()))
+
+
+def _may_be_options(column: str, row: TrackedRow, turns: Sequence[Turn]) -> bool:
+    """Whether the column lists what the answer, a letter or a number, may pick from, and the question lacks that."""
+    if row.has_messages or row.has_choices or not isinstance(row[column], list) or meaning_of(column) == "answer":
+        return False
+    answer = "".join(turns[-1].texts()).strip()
+    is_a_pick = re.fullmatch(r"[A-J]|\d{1,2}" if _NAMES_OPTIONS.search(column) else "[A-J]", answer)
+    options = texts_in(row[column], numbers=True) if is_a_pick else []
+    prompts = [text for turn in turns[:-1] for text in turn.texts()]
+    return len(set(options)) > 1 and not all(is_within(option, prompts) for option in options)
 
 
 def _is_prose(text: str) -> bool:
@@ -88,7 +108,7 @@ def _is_the_sample_in_a_template(text: str, turns: Sequence[Turn]) -> bool:
 
 def _how_to_read(column: str, row: TrackedRow, turns: Sequence[Turn]) -> str:
     meaning = meaning_of(column)
-    if turns[0].plain:
+    if turns[0].plain or _may_answer_the_text(column, row, turns):
         if "text" not in row.read or row.named:
             return "To train on it, write it into the document with a `transform`."
         name = in_yaml(column)
@@ -99,7 +119,7 @@ def _how_to_read(column: str, row: TrackedRow, turns: Sequence[Turn]) -> str:
     if meaning == "option" and column in row.meanings.get("option", ()):
         options = ", ".join(f"{name}: {name}" for name in map(in_yaml, row.meanings["option"]))
         return f"To add the options to the question, set `columns: {{{options}}}`."
-    if meaning == "choices":
+    if meaning == "choices" or _may_be_options(column, row, turns):
         return f"To add the options to the question, set {_setting('choices', column)}."
     if meaning == "input" and not row.has_messages:
         return f"To add it to the question, set {_setting('input', column)}."

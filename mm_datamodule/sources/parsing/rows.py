@@ -52,6 +52,7 @@ from mm_datamodule.types.conversation import Conversation, EncodedRow, MediaItem
 from mm_datamodule.types.notices import WEIGHTED
 
 _TAG_START = re.compile(f"<tool|{OBJECT_TAG.pattern}")
+_RATINGS = frozenset({"label", "rating", "rewards"})
 _NO_QUESTION = (
     "the row has no question: its text is empty. Fill it in. If the media are the whole question, write their tag as "
     "the text, such as <image>."
@@ -161,7 +162,7 @@ class RowParser:
         spec = self._spec
         self._check_empty_turns(turns, row)
         add_columns(turns, row, spec, self._dataset)
-        if ("label" in row.meanings or "rating" in row.meanings) and turns[-1].role == "assistant":
+        if not _RATINGS.isdisjoint(row.meanings) and turns[-1].role == "assistant":
             check_ratings(row, "".join(turns[-1].texts()), self._filtered, self._dataset.has_classes)
         tools = self._tools(row) if "tools" in row.meanings else ()
         objects = row.take(("objects",)) if "objects" in row else None

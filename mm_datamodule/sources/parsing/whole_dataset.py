@@ -27,7 +27,8 @@ from mm_datamodule.types.class_label import class_name
 from mm_datamodule.types.text import yaml_list
 
 _SPREAD_ROWS = 100
-_SPLIT = re.compile(r"(?:(?P<train>train(?:ing)?)|test(?:ing)?|val(?:id|idation)?|dev|eval(?:uation)?)(?![a-z])", re.I)
+_HELD_OUT = "test(?:ing)?|val(?:id|idation)?|dev|eval(?:uation)?|h[eo]ld[ _-]?out"
+_SPLIT = re.compile(rf"(?:(?P<train>train(?:ing)?)|{_HELD_OUT})(?![a-z])", re.IGNORECASE)
 
 
 class _Rows(Protocol):
