@@ -60,6 +60,33 @@ def test_the_readme_trains_on_its_own_row(tmp_path, monkeypatch, tiny_model, rec
 
 
 @pytest.mark.slow
+def test_the_readmes_commands_lead_from_a_row_to_a_merged_model(tmp_path, monkeypatch, tiny_model):
+    monkeypatch.chdir(tmp_path)
+    [row], [script] = blocks(README, "json"), [block for block in blocks(README, "bash") if "$model" in block]
+    Path("train.jsonl").write_text(row)
+    write_image(tmp_path / "cat.jpg", 64, 48)
+    for command in script.replace("\\\n", "").replace("$model", tiny_model("idefics3")).splitlines()[1:]:
+        assert main(shlex.split(command)[1:]) == 0, command
+    assert Path("adapter/adapter_config.json").exists()
+    assert Path("tuned/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_config_for_early_stopping_stops_a_run_that_does_not_learn(tmp_path, monkeypatch, tiny_model):
+    monkeypatch.chdir(tmp_path)
+    [block] = [block for block in blocks(DOCS / "finetuner.md", "yaml") if "EarlyStopping" in block]
+    Path("run.yaml").write_text(block)
+    write_rows(tmp_path / "rows.jsonl", [chat(f"What is {n} + 1?", f"It is {n + 1}.") for n in range(20)])
+    model = f"--model.model_name_or_path {tiny_model('llama')} --model.learning_rate 1e-30 --model.export_dir best"
+    data = "--data.mixture rows.jsonl --data.max_length 256 --data.num_workers 0"
+    trainer = "--trainer.max_epochs 9 --trainer.accelerator cpu --trainer.logger CSVLogger --trainer.logger.save_dir ."
+    assert main(f"fit --config run.yaml {model} {data} {trainer}".split()) == 0
+    logged = csv.DictReader(next(tmp_path.rglob("metrics.csv")).read_text().splitlines())
+    assert len([line for line in logged if line["val_loss"]]) == 1 + 3
+    assert Path("best/model.safetensors").exists()
+
+
+@pytest.mark.slow
 def test_the_troubleshooting_commands_run_and_print_what_is_quoted(tmp_path, monkeypatch, tiny_model, capsys):
     monkeypatch.chdir(tmp_path)
     page = DOCS / "troubleshooting.md"
@@ -190,7 +217,7 @@ def test_migration_tables_name_real_arguments_of_trl(method):
 
 
 def test_every_dataset_option_is_documented():
-    page = (DOCS / "registry.md").read_text()
+    page = (DOCS / "mixtures.md").read_text()
     assert [name for name in DATASET_OPTIONS if f"`{name}`" not in page] == []
 
 
