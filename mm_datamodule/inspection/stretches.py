@@ -75,11 +75,12 @@ def stretches_of(sample: Sample, encoder: Encoder) -> Iterator[Stretch]:
 
 
 def _decoded(tokenizer: Any, ids: list[int], start: int, end: int) -> str:
-    if tokenizer is None:
+    if tokenizer is None or min(ids[start:end]) < 0:  # LLaVA's own code marks an image with -200
         return " " * (start > 0) + " ".join(map(str, ids[start:end]))
     # SentencePiece drops the space at the start of what it decodes, so the token before is decoded too.
+    first = start - 1 if start and ids[start - 1] >= 0 else start
     before, both, alone = (
         str(tokenizer.decode(part, clean_up_tokenization_spaces=False))
-        for part in (ids[max(start - 1, 0) : start], ids[max(start - 1, 0) : end], ids[start:end])
+        for part in (ids[first:start], ids[first:end], ids[start:end])
     )
     return both.removeprefix(before) if both.startswith(before) else alone

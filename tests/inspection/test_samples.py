@@ -93,3 +93,9 @@ def test_a_row_of_an_iterable_dataset():
     assert "3⟦ 9⟧" in repr(show_sample(data, 3))
     with pytest.raises(UserError, match="ends before row 5"):
         show_sample(data, 5)
+
+
+def test_a_negative_id_is_shown_as_its_number(tiny_model):
+    rows = [{"input_ids": [5, -200, 7], "labels": [-100, -100, 7]}]
+    data = MultimodalDataModule(tiny_model("llama"), mixture="own", registry={"own": {"dataset": rows}}, max_length=8)
+    assert "5 -200" in repr(show_sample(data))
