@@ -1,4 +1,4 @@
-"""The chart of docs/performance.md, from the training benchmark's last results: python -m benchmarks.chart"""
+"""A chart of the training benchmark's last results: python -m benchmarks.chart"""
 
 import argparse
 import statistics
@@ -26,7 +26,7 @@ def draw(axes, figures):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scratch", type=Path, default=measuring.SCRATCH, help="where the benchmarks kept results")
-    parser.add_argument("--output", type=Path, default=Path("docs/performance.png"))
+    parser.add_argument("--output", type=Path, default=Path("performance.png"))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="whose results to draw")
     options = parser.parse_args(arguments)
     figures = [
