@@ -1,6 +1,7 @@
 """Media under their budgets."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -117,6 +118,17 @@ def test_eighty_pages_are_a_bad_row_until_the_budget_that_it_names_is_set(tmp_pa
     batch = first_batch(data_of(tmp_path, processor, [row, row], 1024, image={"max_tokens": 960}))
     assert batch["image_grid_thw"].tolist() == [[1, 6, 4]] * 80  # 3×2 tokens, as 4×3 would be too many
     assert "shrank 160 images, keeping 12% of the pixels on average" in caplog.text
+
+
+@pytest.mark.parametrize(("tiles_wide", "said"), [(1, []), (2, ["25"])])
+def test_pixels_that_the_processor_would_only_invent_do_not_count_as_lost(tmp_path, caplog, tiles_wide, said):
+    processor = copy.deepcopy(encoder_of("idefics3").processor)
+    tile = processor.image_processor.max_image_size["longest_edge"]
+    processor.image_processor.size = type(processor.image_processor.size)(longest_edge=4 * tile)
+    write_image(tmp_path / "photo.png", tiles_wide * tile, tiles_wide * tile)
+    row = rows.chat("What?", "a") | {"image": "photo.png"}
+    data_of(tmp_path, processor, [row], image={"max_pixels": tile**2}).setup("fit")
+    assert set(re.findall(r"keeping (\S+)% of the pixels", caplog.text)) == set(said)
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl"])

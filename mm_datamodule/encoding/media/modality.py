@@ -96,11 +96,15 @@ class Modality(ABC):
         return view.size_in_budget
 
     def share_seen(self, view: MediaView) -> float:
-        """Return the share of the pixels that the budgets leave, of those that the stock processor would take."""
+        """Return the share that the budgets leave of the pixels that the stock processor would keep.
+
+        Some processors enlarge small images. That adds no detail, so no size counts for more than the item's own.
+        """
         if not self.resizable or not (view.max_pixels or self.stock_pixels):
             return 1.0
         unbounded = replace(view, max_pixels=self.stock_pixels, max_tokens=None)
-        return math.prod(self.seen_size(view)) / math.prod(self.seen_size(unbounded))
+        kept, usual = (min(math.prod(self.seen_size(one)), view.width * view.height) for one in (view, unbounded))
+        return kept / usual
 
     def as_seen(self, image: Image.Image) -> Image.Image:
         """Return what the model sees of an image that has its `seen_size`, which is all of it unless it is cropped."""
