@@ -1,8 +1,6 @@
 """Reads `fit`'s config file as `fit` does, but builds only the DataModule, so that any config works on a laptop."""
 
 import argparse
-import re
-import shlex
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -13,7 +11,7 @@ from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch import Trainer, seed_everything
 
 from mm_datamodule.cli.arguments import DEFAULT_MAX_LENGTH
-from mm_datamodule.cli.config_files import names_model_class
+from mm_datamodule.cli.config_files import as_typed, names_model_class
 from mm_datamodule.cli.section_parser import SectionParser
 from mm_datamodule.datamodule import MultimodalDataModule
 from mm_datamodule.encoding.pretrained import adapter_base, hub_options
@@ -24,7 +22,6 @@ from mm_datamodule.trainer.finetuner import FineTuner
 from mm_datamodule.trainer.preference_tuner import PreferenceTuner  # noqa: F401  (so that its bare name is known)
 
 _THAT_TAKE_MEMORY = ("model_kwargs", "lora", "freeze", "gradient_checkpointing")
-_TOKEN = re.compile(r"""(\btoken["' ]*[=: ][ "']*)[\w-]+""")
 
 
 @cache
@@ -48,12 +45,12 @@ def _parser(with_model_class: bool) -> SectionParser:
 
 class Config:
     def __init__(self, options: argparse.Namespace, arguments: Sequence[str]) -> None:
-        self._parser = _parser(with_model_class := names_model_class(arguments))
+        with_model_class = names_model_class(arguments)
+        self._parser = _parser(with_model_class)
         try:
             self._values = self._parser.parse_args(list(arguments))
         except (ArgumentError, UnicodeDecodeError) as error:  # neither says which file it was
-            shown = _TOKEN.sub(r"\1...", shlex.join(arguments))
-            raise ConfigError(f"The settings ({shown}) cannot be read. {error}") from error
+            raise ConfigError(f"The settings ({as_typed(arguments)}) cannot be read. {error}") from error
         self.model, self.trainer, self._data = self._values.model, self._values.trainer, self._values.data
         if with_model_class:  # a subclass need not have all of FineTuner's arguments
             given = self.model.get("init_args") or Namespace()

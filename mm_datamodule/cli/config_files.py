@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -9,8 +10,15 @@ from pathlib import Path
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.mixture.document import raise_faults, read_document, refuse_subset_comments
 from mm_datamodule.mixture.values import as_count
+from mm_datamodule.types.text import redacted
 
 _PREFERENCE_ARGUMENTS = ("loss", "beta", "sft_weight", "simpo_gamma")  # importing their class would import torch
+_TOKEN = re.compile(r"""(\btoken["' ]*[=: ][ "']*)[\w-]+""")
+
+
+def as_typed(arguments: Sequence[str]) -> str:
+    """Return the arguments as a line for a shell, without any secret."""
+    return _TOKEN.sub(r"\1...", shlex.join(map(redacted, arguments)))
 
 
 def names_model_class(arguments: Sequence[str]) -> bool:

@@ -1,6 +1,6 @@
 """`score`: each training row's loss. A Trainer's `predict` starts the ranks and loads the weights, as for any run."""
 
-import shlex
+import argparse
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import Any
 import orjson
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from mm_datamodule.cli.config_files import config_files
+from mm_datamodule.cli.config_files import as_typed
 from mm_datamodule.cli.trainer import Cli, run_cli
 from mm_datamodule.datamodule import MultimodalDataModule
 from mm_datamodule.inspection.display import one_line, row_location, short_path
+from mm_datamodule.mixture.spec import where_option_goes
 from mm_datamodule.run.settings import Split
 from mm_datamodule.trainer.running_data import loaders_of
 from mm_datamodule.trainer.scoring import score_rows
@@ -67,10 +68,18 @@ class _ScoringTrainer(Trainer):
 def run(arguments: Sequence[str]) -> None:
     cli = run_cli(arguments, _ScoreCli, _TrainingData, trainer_class=_ScoringTrainer, save_config_callback=None)
     if cli.trainer.is_global_zero:
-        _show_worst(Path(cli.config.score.output).expanduser(), config_files(arguments))
+        _show_worst(Path(cli.config.score.output).expanduser(), _settings_among(arguments[1:]))
 
 
-def _show_worst(path: Path, configs: Sequence[Path]) -> None:
+def _settings_among(arguments: Sequence[str]) -> list[str]:
+    """Return the arguments that `show` needs to find the same data."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--output")
+    parser.add_argument("--ckpt_path")
+    return parser.parse_known_args(arguments)[1]
+
+
+def _show_worst(path: Path, settings: Sequence[str]) -> None:
     with path.open("rb") as file:
         worst = [orjson.loads(line) for line in islice(file, _ROWS_SHOWN)]
     if not worst:
@@ -80,7 +89,7 @@ def _show_worst(path: Path, configs: Sequence[Path]) -> None:
         loss = "not finite" if line["loss"] is None else f"{line['loss']:.3f}"
         where = one_line(f"{line['dataset']}: {row_location(line['file'], line['row'])}")
         print(f"  {loss:>10} on {counted(line['labels'], 'label'):<12} {line['id']}  {where}")
-    command = ["mm-datamodule", "show", *(word for config in configs for word in ("--config", str(config)))]
-    command += ["--dataset", worst[0]["dataset"], "--file", short_path(worst[0]["file"]), "--row", str(worst[0]["row"])]
-    print(f"To see the first: {one_line(shlex.join(command))}")
+    row = ["--dataset", worst[0]["dataset"], "--file", short_path(worst[0]["file"]), "--row", str(worst[0]["row"])]
+    print(f"To see the first: mm-datamodule show {one_line(as_typed([*settings, *row]))}")
     print("To leave rows out, copy their lines to a file, and name it as their dataset's `exclude`.")
+    print(where_option_goes("exclude"))

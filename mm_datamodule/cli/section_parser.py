@@ -1,6 +1,7 @@
 """The parser of config files that all commands share."""
 
 import argparse
+import re
 import textwrap
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.types.text import for_message
 
+_WIDTH = 120
 _HEADINGS = {
     "model": "model: the arguments of FineTuner",
     "data": "data: the arguments of MultimodalDataModule",
@@ -49,7 +51,7 @@ class SectionParser(LightningArgumentParser):
         super().error(for_message(message), *more, **options)  # it quotes the value that it refuses
 
     def format_help(self, *arguments: Any, **options: Any) -> str:
-        """Give a line to each of our arguments, where jsonargparse would give 600 to Lightning's and ours."""
+        """Give a sentence to each of our arguments, where jsonargparse would give 600 lines to Lightning's and ours."""
         sections = {name: self._help_lines(name) for name in _HEADINGS}
         if not sections["data"]:  # the help of one class, as for --model.help
             return str(super().format_help(*arguments, **options))
@@ -57,12 +59,19 @@ class SectionParser(LightningArgumentParser):
         return f"{self.format_usage()}{''.join(parts)}{_OTHERS}"
 
     def _help_lines(self, section: str) -> list[str]:
-        lines = {}
-        for action in self._actions:
-            if action.dest.startswith(f"{section}.") and not action.dest.endswith(".help"):
-                has_default = action.default not in (None, argparse.SUPPRESS)
-                default = f" (default: {action.default})" if has_default else ""
-                summary = (action.help or "").partition(". ")[0].removesuffix(".")
-                summary = textwrap.shorten(summary, 84 - len(default), placeholder="...")
-                lines[action.dest] = f"  --{action.dest:<32}{summary}{default}\n"
-        return list(lines.values())
+        actions = {one.dest: one for one in self._actions if one.dest.startswith(f"{section}.")}
+        return [_help_line(action) for name, action in actions.items() if not name.endswith(".help")]
+
+
+def _help_line(action: argparse.Action) -> str:
+    summary = (action.help or "").partition(". ")[0].removesuffix(".")
+    remarks = []
+    choices = re.fullmatch(r"\{([\w,]+)\}", str(action.metavar))  # how jsonargparse writes a Literal, or a bool
+    if choices and not isinstance(action.default, bool):
+        remarks.append(f"one of {choices[1].replace(',', ', ')}")
+    if action.default not in (None, argparse.SUPPRESS):
+        remarks.append(f"default: {action.default}")
+    if remarks:
+        summary += f" ({'; '.join(remarks)})"
+    name = f"  --{action.dest:<32}"
+    return textwrap.fill(summary or "-", _WIDTH, initial_indent=name, subsequent_indent=" " * len(name)) + "\n"

@@ -1,9 +1,11 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI over FineTuner or a subclass, and the DataModule."""
 
+import logging
 import sys
 import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,9 @@ _NOISE = (
     "You defined a `validation_step` but have no `val_dataloader`",
     "Starting from v1.9.0, `tensorboardX` has been removed",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    "The dirpath has changed",  # each resume has a new version_N, and FineTuner keeps the best checkpoints across it
 )
+_CHATTER = ("💡 Tip", "Loading `train_dataloader` to estimate")  # the same among Lightning's log lines
 # In place of a hundred lines that list every option above each error.
 _USAGE = "[--config FILE] [--model.NAME VALUE] [--data.NAME VALUE] [--trainer.NAME VALUE] [--ckpt_path FILE]"
 
@@ -132,12 +136,26 @@ def run(arguments: Sequence[str]) -> None:
     )
 
 
+@contextmanager
+def _without_noise() -> Iterator[None]:
+    def is_news(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith(_CHATTER)
+
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger.addFilter(is_news)
+    try:
+        with warnings.catch_warnings():
+            for message in _NOISE:
+                warnings.filterwarnings("ignore", message)
+            yield
+    finally:
+        logger.removeFilter(is_news)
+
+
 def run_cli(arguments: Sequence[str], kind: type[Cli], data: type[MultimodalDataModule], **options: Any) -> Cli:
     command = arguments[0]
     usage = f"mm-datamodule {command} {'--output FILE ' * (command == 'score')}{_USAGE}"
-    with warnings.catch_warnings():
-        for message in _NOISE:
-            warnings.filterwarnings("ignore", message)
+    with _without_noise():
         return kind(
             FineTuner,
             data,

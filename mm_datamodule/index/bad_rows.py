@@ -71,9 +71,14 @@ class BadRowPolicy:
             )
         remedy = ", ".join([*remedies, last_remedy])
         lines = [heading, *_listed(examples, report), remedy[0].upper() + remedy[1:]]
-        if option := _ADVISED_OPTION.search(" ".join(row.cause for row in examples[:_EXAMPLES])):
-            lines.append(where_option_goes(option[1]))
-        raise DataError("\n".join(lines))
+        causes = " ".join(row.cause for row in examples[:_EXAMPLES])
+        raise DataError("\n".join([*lines, *where_advised_option_goes(causes)]))
+
+
+def where_advised_option_goes(cause: str) -> list[str]:
+    """If a bad row's cause advises an option of its dataset, return a line on where to write that."""
+    option = _ADVISED_OPTION.search(cause)
+    return [where_option_goes(option[1])] if option else []
 
 
 def write_report(path: Path, bad_rows: Iterable[BadRow]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mm_datamodule.encoding.families.feature_layouts import FEATURE_LAYOUTS
+from mm_datamodule.inspection.memory import gigabytes
 from mm_datamodule.inspection.overlap import media_of
 from mm_datamodule.inspection.run_figures import RunFigures
 from mm_datamodule.run.planned_split import PlannedSplit
@@ -32,6 +33,6 @@ def feature_cache_notes(split: PlannedSplit, run: RunFigures | None) -> list[str
     if run and not saved:
         return ["The cache of features would keep nothing, since no media come again in this run."]
     return [
-        f"With a frozen tower and projector, the cache of features would take about {size / 1e9:.2g} GB in 16 bits "
-        f"(by default it may take {room / 1e9:,.0f} GB), and save {saved:.0%} of the tower's work {work}."
+        f"With a frozen tower and projector, the cache of features would take about {gigabytes(size)} in 16 bits "
+        f"(by default it may take {gigabytes(room)}), and save {saved:.0%} of the tower's work {work}."
     ]

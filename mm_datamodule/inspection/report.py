@@ -1,7 +1,7 @@
 """`inspect_data`: a report of what a run will do with the data, worked out from the index alone."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -113,7 +113,11 @@ class DataReport(Displayed):
     def _sections(self) -> dict[str, Sequence[DatasetFigures]]:
         shares = "" if self.datasets[0].share is None else f", with shares of {self.share_by.replace('_', ' ')}"
         when = "in the first epoch" if self.has_schedule else "per epoch"
-        sections = {f"Training, {when}{shares}": self.datasets, "Validation": self.validation}
+        said = {(one.name, one.notices) for one in self.datasets}  # held-out rows have their whole dataset's notices
+        validation = tuple(
+            replace(one, notices=()) if (one.name, one.notices) in said else one for one in self.validation
+        )
+        sections = {f"Training, {when}{shares}": self.datasets, "Validation": validation}
         return {title: datasets for title, datasets in sections.items() if datasets}
 
 

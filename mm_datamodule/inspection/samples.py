@@ -13,7 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from mm_datamodule.datamodule import MultimodalDataModule, imagined_run
-from mm_datamodule.errors import BadSampleError, DataError
+from mm_datamodule.errors import BadSampleError, DataError, MissingMediaError
+from mm_datamodule.index.bad_rows import where_advised_option_goes
 from mm_datamodule.index.fitting import RowStatus, fit_rows, status_of
 from mm_datamodule.index.measure import OpenDataset, notices_of
 from mm_datamodule.index.row_ids import id_as_text
@@ -126,7 +127,10 @@ def show_sample(
     try:
         return _show_row(configured, split, found, number, read_row(found, number), notes)
     except BadSampleError as error:
-        raise DataError(f"{found.describe(number)}: {error}") from error
+        if isinstance(error, MissingMediaError):
+            found.check_media_dir()
+        lines = [f"{found.describe(number)}: {error}", *where_advised_option_goes(str(error))]
+        raise DataError("\n".join(lines)) from error
 
 
 def _show_row(

@@ -71,8 +71,8 @@ def follow_resume(trainer: Any, loader: Loader, skipped: int) -> None:
         if found:
             listed = "".join(f"\n  {reason}" for reason in found)
             raise DataError(
-                f"The data cannot go on from this checkpoint:{listed}\nUndo that. To start this epoch's data afresh, "
-                "set ignore_data_skip=True in TrainingArguments."
+                f"The data cannot go on from this checkpoint:{listed}\nIf you did not mean that, undo it. To start "
+                "this epoch's data afresh, set ignore_data_skip=True in TrainingArguments."
             )
     if skipped:
         if loader.steps is None and state.epoch >= 1:

@@ -55,8 +55,8 @@ def restart(run: Run, reasons: Sequence[str], epoch: int, total_steps: int, prog
         go_on = 'To go on with the rows that have not been trained, set on_changed_data="continue". '
         raise DataError(
             f"The data cannot go on from this checkpoint:{_listed(reasons)}\n"
-            f"Undo that. {go_on * (settings.batching != 'stream')}To keep the weights and the optimizer and start this "
-            'epoch\'s data afresh, set on_changed_data="restart".'
+            f"If you did not mean that, undo it. {go_on * (settings.batching != 'stream')}To keep the weights and the "
+            'optimizer and start this epoch\'s data afresh, set on_changed_data="restart".'
         )
     _say(f"The data starts afresh at epoch {epoch}, since it cannot go on:{_listed(reasons)}")
     start_afresh(run, epoch, total_steps, progress)

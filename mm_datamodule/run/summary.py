@@ -64,7 +64,7 @@ def outlook_of(index: SplitIndex, plans: Plans) -> list[str]:
             trained[one.dataset] = _groups_in(come, one.filtered.groups.groups) if index.has_groups else come.count()
             total[one.dataset] = one.filtered.groups.sample_count
     sentences = [
-        f"{index.datasets[number].name!r}: {trained[number]:,} of its {counted(count, noun)} have come in this pass."
+        f"{index.datasets[number].name!r}: {trained[number]:,} of its {counted(count, noun)} are done in this pass."
         for number, count in total.items()
     ]
     epoch, step = plans.locate(progress.total_steps)

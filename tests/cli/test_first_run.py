@@ -1,5 +1,7 @@
 """What someone sees who runs the commands for the first time, and makes the usual mistakes."""
 
+import json
+import logging
 import re
 import sys
 import warnings
@@ -25,6 +27,36 @@ def test_a_run_without_validation_data_or_a_seed_warns_of_neither(fit, recwarn, 
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
     assert fit("--trainer.max_steps 1").status == 0
     assert [str(one.message) for one in recwarn if re.search("val_dataloader|seed|tensorb", str(one.message))] == []
+
+
+def test_a_resume_has_no_advertisement_and_no_warning_about_its_new_folder(fit, recwarn, caplog):
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger.addHandler(caplog.handler)
+    try:
+        with caplog.at_level(logging.INFO, logger.name):
+            assert fit("--trainer.max_steps 1").status == 0
+            assert fit("--trainer.max_steps 2 --ckpt_path last").status == 0
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert "Restoring states" in caplog.text
+    assert "Tip" not in caplog.text
+    assert [str(one.message) for one in recwarn if "dirpath" in str(one.message)] == []
+
+
+def test_inspect_gives_a_datasets_notices_once_if_some_of_its_rows_are_held_out(command):
+    write_rows(Path("rows.jsonl"), [{"input_ids": [1, 2, number], "checked_by": "Sam"} for number in range(3, 40)])
+    out = command("inspect -c run.yaml --data.val_fraction 0.3").out
+    assert "Validation" in out
+    assert out.count("'checked_by' is not read") == 1
+
+
+def test_the_command_that_score_suggests_works_without_a_config_and_shows_no_token(command, tiny_model):
+    settings = f"--model.model_name_or_path {tiny_model('llama')} --data.mixture rows.jsonl#4 --data.max_length 32"
+    settings += " --data.num_workers 0 --trainer.accelerator=cpu --model.model_kwargs '{token: hf_secret}'"
+    out = command(f"score --output scores.jsonl {settings}").out
+    worst = json.loads(Path("scores.jsonl").read_text().splitlines()[0])
+    assert "hf_secret" not in out
+    assert f"id {worst['id']}" in command(re.search("mm-datamodule (show .*)", out)[1]).out
 
 
 def test_a_misspelt_option_is_not_buried_under_all_the_others(fit, capsys):
@@ -58,6 +90,7 @@ def test_a_missing_extra_is_named_before_any_weights_are_loaded(command, monkeyp
     assert "mm-datamodule[lora]" in err
 
 
+@pytest.mark.parametrize("name", ["inspect --no-sharing-estimate", "show"])
 @pytest.mark.parametrize(
     ("row", "option", "value"),
     [
@@ -65,11 +98,11 @@ def test_a_missing_extra_is_named_before_any_weights_are_loaded(command, monkeyp
         ({"image": "1.jpg", "question": "What is it?", "answer": "It is 1."}, "media_dir", "pictures"),
     ],
 )
-def test_an_error_that_advises_a_datasets_option_shows_where_it_goes(command, tiny_model, row, option, value):
+def test_an_error_that_advises_a_datasets_option_shows_where_it_goes(command, tiny_model, name, row, option, value):
     write_rows(Path("own.jsonl"), [row])
     Path("pictures").mkdir()
     write_image(Path("pictures/1.jpg"), 32, 32)
-    line = f"inspect --data.model_name_or_path {tiny_model('idefics3')} --data.max_length 512 --no-sharing-estimate"
+    line = f"{name} --data.model_name_or_path {tiny_model('idefics3')} --data.max_length 512"
     _, out, err = command(f"{line} --data.mixture own.jsonl")
     [shown] = re.findall(rf"`{option}` goes in .* as in (\{{datasets: .*\}}),", out + err)
     registry = shown.replace("FILE", "own.jsonl").replace("...", value)

@@ -292,7 +292,10 @@ def test_help_is_short_and_lists_all_our_arguments_first(capsys):
     ours = [f"--model.{name}" for name in inspect.signature(FineTuner).parameters]
     ours += [f"--data.{name}" for name in inspect.signature(MultimodalDataModule).parameters]
     assert [line.split()[0] for line in lines if line.startswith("  -")][: len(ours)] == ours
-    assert len(lines) < len(ours) + 20
+    assert len(lines) < len(ours) + 40
+    words = " ".join(" ".join(lines).split())
+    assert "exact_match, anls, wer, cer, rouge_l, iou, or torchmetrics classes" in words
+    assert "(one of token, sample, sqrt; default: token)" in words
 
 
 def test_an_optimizer_and_a_scheduler_come_from_the_config_and_resume(config, capsys):

@@ -24,8 +24,8 @@ def test_a_dataset_is_dropped_and_another_added_with_no_row_repeated_or_lost(set
         "The data has changed, and goes on from step 17:\n"
         "  Dataset 'c' is new.\n"
         "  Dataset 'b' is no longer in the mixture.\n"
-        f"  'a': {had} of its 120 samples have come in this pass.\n"
-        "  'c': 0 of its 45 samples have come in this pass.\n"
+        f"  'a': {had} of its 120 samples are done in this pass.\n"
+        "  'c': 0 of its 45 samples are done in this pass.\n"
         f"  Epoch 0 now has {17 + len(after)} steps, of which 17 are done."
     ]
     following = run.rest_of_epoch()
