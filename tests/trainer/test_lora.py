@@ -168,6 +168,20 @@ def test_export_gives_the_trained_model_in_the_bases_type_with_its_template(tiny
         assert tokenizer.convert_tokens_to_ids("<|end_header_id|>") in model.generation_config.eos_token_id
 
 
+@pytest.mark.parametrize(
+    ("options", "arguments"),
+    [({"lora": {"r": 2}, "learning_rate": 1e-4}, "out --merge"), ({"learning_rate": 1e-5}, "out/saved/step=2.ckpt")],
+)
+def test_export_keeps_an_update_that_the_bases_type_would_round_away(tiny_model, capsys, options, arguments):
+    base = shutil.copytree(tiny_model("llama"), "base")
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    start, trained = logits(FineTuner(base).model), logits(fit(base, "out", **options).model)
+    source, *merge = arguments.split()
+    assert main(["export", source, "exported", *merge]) == 0
+    assert "It is in float32" in capsys.readouterr().out
+    assert (logits(AutoModelForCausalLM.from_pretrained("exported")) - trained).norm() < 0.05 * (trained - start).norm()
+
+
 def _sharded_runs(base):
     kinds = {"fsdp": FsdpOnCpu, "fsdp2": lambda: ModelParallelStrategy(2, 1)}
     kinds["one_file"] = lambda: ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
