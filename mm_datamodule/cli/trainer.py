@@ -154,7 +154,8 @@ def _without_noise() -> Iterator[None]:
 
 def run_cli(arguments: Sequence[str], kind: type[Cli], data: type[MultimodalDataModule], **options: Any) -> Cli:
     command = arguments[0]
-    usage = f"mm-datamodule {command} {'--output FILE ' * (command == 'score')}{_USAGE}"
+    required = "--output FILE " if command == "score" else ""
+    usage = f"mm-datamodule {command} {required}{_USAGE}"
     with _without_noise():
         return kind(
             FineTuner,

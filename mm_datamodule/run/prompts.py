@@ -39,7 +39,7 @@ def prompts_of(
 ) -> Prompts:
     """Measure only these rows, since they may be few in a large dataset. All `count` processes share that work."""
     own = sorted(rows)[process::count]
-    measured = gather(on_all_ranks(lambda: [_measure(dataset, own) for dataset in datasets], lambda _: {}))
+    measured = gather(on_all_ranks(lambda: [_measure(dataset, own) for dataset in datasets]))
     taken = {}
     references: dict[Row, tuple[str, ...]] = {}
     for whole, dataset, parts in zip(split.indexed, datasets, zip(*measured, strict=True), strict=True):

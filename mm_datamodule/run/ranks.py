@@ -104,7 +104,7 @@ def is_first_process() -> bool:
     return not is_distributed() or dist.get_rank() == 0
 
 
-def on_all_ranks(attempt: Callable[[], T], facts: Callable[[T], Mapping[str, object]]) -> T:
+def on_all_ranks(attempt: Callable[[], T], facts: Callable[[T], Mapping[str, object]] = lambda _: {}) -> T:
     """Call `attempt` on every rank, and raise on all of them if one fails or if the `facts` of their results differ."""
     try:
         result = attempt()

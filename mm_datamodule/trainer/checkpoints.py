@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from mm_datamodule.migrations.optimizer import TUNER_KEY, migrating_sharded_optimizer
 from mm_datamodule.model.frozen import state_without
 from mm_datamodule.storage.files import is_url
+from mm_datamodule.trainer.launch import ends_a_step
 from mm_datamodule.trainer.parameter_groups import trainable_parameters
 
 SECONDS_BETWEEN_SAVES = 30 * 60
@@ -118,7 +119,7 @@ class RegularCheckpoint(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         saver = trainer.checkpoint_callback
-        if (batch_idx + 1) % trainer.accumulate_grad_batches or trainer.global_step % _STEPS_BETWEEN_LOOKS:
+        if not ends_a_step(trainer, batch_idx) or trainer.global_step % _STEPS_BETWEEN_LOOKS:
             return
         is_due = trainer.strategy.broadcast(time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES)
         if is_due and isinstance(saver, ModelCheckpoint) and saver.dirpath:

@@ -32,8 +32,12 @@ def failure_line(row: BadRow) -> dict[str, Any]:
 
 
 def _line(row: SampleInfo | BadRow) -> dict[str, Any]:
-    place = {"id": None, "dataset": row.dataset, "file": row.file, "row": row.row}
-    return place | {
+    """Return every key that a line has, so that the file reads as one table."""
+    return {
+        "id": None,
+        "dataset": row.dataset,
+        "file": row.file,
+        "row": row.row,
         "prediction": None,
         "reference": None,
         "accepted": [],

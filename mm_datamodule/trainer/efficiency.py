@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.run.run import Run
+from mm_datamodule.trainer.launch import ends_a_step
 from mm_datamodule.trainer.metrics import DataMetrics
 from mm_datamodule.trainer.resume import ResumeCallback
 
@@ -46,7 +47,7 @@ class PackingEfficiencyCallback(Callback):
         if not interval:
             return
         self._window.append(trainer.datamodule.batch_info(batch_idx))  # type: ignore[attr-defined]
-        if (batch_idx + 1) % trainer.accumulate_grad_batches:
+        if not ends_a_step(trainer, batch_idx):
             return
         now = time.perf_counter()
         step = BatchInfo.join(self._window, wait_seconds=sum(info.wait_seconds for info in self._window))

@@ -64,9 +64,7 @@ def export(model: Any, trainer: Trainer, folder: str, processor: Tensor | None) 
         last = whole_weights(trainer.strategy.model or trainer.lightning_module)
     else:
         last = trainer.lightning_module.state_dict()
-    on_all_ranks(
-        lambda: _write(model, trainer, folder, processor, last) if trainer.is_global_zero else None, lambda _: {}
-    )
+    on_all_ranks(lambda: _write(model, trainer, folder, processor, last) if trainer.is_global_zero else None)
 
 
 def _write(model: Any, trainer: Trainer, folder: str, processor: Tensor | None, state: dict[str, Tensor]) -> None:

@@ -35,7 +35,7 @@ from mm_datamodule.trainer.coverage import covered_rows, failure_line, predictio
 from mm_datamodule.trainer.export import export, keep_best_checkpoints, serving_processor, stop_where_answers_end
 from mm_datamodule.trainer.feature_cache import Keep, cache_features_of, check_keep
 from mm_datamodule.trainer.generation import Answer, generate_answers
-from mm_datamodule.trainer.launch import check_strategy
+from mm_datamodule.trainer.launch import check_strategy, ends_a_step
 from mm_datamodule.trainer.lightning_internals import (
     forget_logged,
     is_finding_learning_rate,
@@ -44,10 +44,7 @@ from mm_datamodule.trainer.lightning_internals import (
 from mm_datamodule.trainer.loss_totals import LossTotals
 from mm_datamodule.trainer.non_finite import Losses, NonFiniteGuard, rows_to_blame
 from mm_datamodule.trainer.optimization import Optimization
-from mm_datamodule.trainer.parameter_groups import (
-    decays_by_name,
-    trainable_parameters,
-)
+from mm_datamodule.trainer.parameter_groups import decays_by_name, trainable_parameters
 from mm_datamodule.trainer.running_data import dataset_names, has_gained_labels, info_of, open_splits
 from mm_datamodule.trainer.schedule import WarmupCosine, total_steps
 from mm_datamodule.trainer.strategies import check_precision, clip_by_norm, shard
@@ -200,11 +197,10 @@ class FineTuner(LightningModule):
             schedule.set_peaks(self._optimization.apply_settings(schedule.optimizer, self._settings))
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        within = batch_idx % self.trainer.accumulate_grad_batches
-        if within == 0:
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self._losses["train"] = []
         loss = self._loss("train", batch, batch_idx)
-        if within == self.trainer.accumulate_grad_batches - 1 and self._is_logging_step:
+        if ends_a_step(self.trainer, batch_idx) and self._is_logging_step:
             self._log_totals("train")
         return loss
 

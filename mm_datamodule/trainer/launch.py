@@ -41,6 +41,11 @@ def _ranks_of(trainer: Trainer) -> Ranks:
     )
 
 
+def ends_a_step(trainer: Trainer, batch_idx: int) -> bool:
+    """Whether this micro-batch is the last of its optimizer step."""
+    return (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+
+
 def check_strategy(trainer: Trainer) -> None:
     if isinstance(trainer.strategy, DeepSpeedStrategy):
         raise ConfigError(

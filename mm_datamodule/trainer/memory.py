@@ -27,12 +27,11 @@ from mm_datamodule.trainer.finetuner import FineTuner
 from mm_datamodule.trainer.running_data import has_own_batch_hooks
 from mm_datamodule.trainer.schedule import total_steps
 from mm_datamodule.trainer.strategies import through_strategy
-from mm_datamodule.types.text import counted, printable
+from mm_datamodule.types.text import counted, first_few
 
 _DEVICES = ("cuda",)  # a host that runs out of memory kills the process, and raises nothing
 _LEAST_MICRO_BATCHES = 200  # of a rank, in a run that is long enough for the trial to pay
 _SAMPLES_SEARCHED = 1 << 17  # of each mixture
-_MOST_ROWS_NAMED = 20
 
 
 class MemoryCallback(Callback):
@@ -132,11 +131,10 @@ def _leaving_no_trace(module: LightningModule, device: torch.device) -> Iterator
 def _described(info: BatchInfo | None) -> str:
     if info is None or not info.samples:
         return ""
-    rows = list(dict.fromkeys(f"{sample.file}, row {sample.row}" for sample in info.samples))
-    more = f"; and {len(rows) - _MOST_ROWS_NAMED:,} more" * (len(rows) > _MOST_ROWS_NAMED)
+    rows = first_few(f"{sample.file}, row {sample.row}" for sample in info.samples)
     return (
         f"The latest micro-batch has {counted(info.tokens - info.shared_tokens, 'token')} and "
-        f"{counted(info.label_tokens, 'label')}, from {printable('; '.join(rows[:_MOST_ROWS_NAMED]))}{more}.\n"
+        f"{counted(info.label_tokens, 'label')}, from {rows}.\n"
     )
 
 

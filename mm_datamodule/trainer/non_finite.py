@@ -12,11 +12,10 @@ from torch.optim import Optimizer
 from mm_datamodule.batching.batch_info import BatchInfo
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.run.ranks import gather, is_first_process
-from mm_datamodule.types.text import printable
+from mm_datamodule.types.text import first_few
 
 log = logging.getLogger(__name__)
 _MOST_IN_A_ROW, _MOST_IN_A_HUNDRED = 5, 20
-_MOST_ROWS_NAMED = 20
 _LAG = 2  # steps after which a step's result has long reached the host
 
 
@@ -88,14 +87,12 @@ def rows_to_blame(losses: Sequence[Losses]) -> tuple[bool, str]:
             finite = [all(finite)] * len(samples)
         own += [(f"{sample.file}, row {sample.row}", fine) for sample, fine in zip(samples, finite, strict=True)]
     rows = [row for theirs in gather(own) for row in theirs]
-    culprits = [place for place, fine in rows if not fine]
-    places = list(dict.fromkeys(culprits or [place for place, _ in rows]))
-    if not places:
+    if not rows:
         return True, ""
-    more = f"; and {len(places) - _MOST_ROWS_NAMED:,} more" * (len(places) > _MOST_ROWS_NAMED)
+    culprits = [place for place, fine in rows if not fine]
     heading = "These rows have a loss that is not finite" if culprits else "It holds these rows"
-    listed = printable("; ".join(places[:_MOST_ROWS_NAMED]))
-    return not culprits, f"{heading}: {listed}{more}. Look at them with `mm-datamodule show`."
+    listed = first_few(culprits or [place for place, _ in rows])
+    return not culprits, f"{heading}: {listed}. Look at them with `mm-datamodule show`."
 
 
 def _skip_if(optimizer: Optimizer, condition: Tensor) -> None:

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from mm_datamodule.batching.lockstep import flag_device, rank_count, sum_over_ranks
 from mm_datamodule.loading.loader import Loader
+from mm_datamodule.trainer.launch import ends_a_step
 from mm_datamodule.trainer.lightning_internals import (
     Undo,
     is_spawned,
@@ -52,8 +53,7 @@ class PreemptionCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        ends_a_step = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        if ends_a_step and self.agree_on_stopping():
+        if ends_a_step(trainer, batch_idx) and self.agree_on_stopping():
             stop_after_this_batch(trainer)
 
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:

@@ -181,6 +181,6 @@ class PreferenceTuner(FineTuner):
             return {f"model.{name}": tensor for name, tensor in initial.state_dict().items()}
 
         if self._initial_weights is None:  # unless the model is sharded, one rank may need them alone
-            self._initial_weights = on_all_ranks(load, lambda _: {}) if self._sharded else load()
+            self._initial_weights = on_all_ranks(load) if self._sharded else load()
         holder = self.trainer.strategy.model if self._sharded else None
         return borrowed_weights(holder or self, self._initial_weights, sharded=self._sharded)

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
+from mm_datamodule.trainer.launch import ends_a_step
 from mm_datamodule.trainer.schedule import total_steps
 
 _OF_A_STEP = {
@@ -62,13 +63,14 @@ class StepLog(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         step, interval = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if (batch_idx + 1) % trainer.accumulate_grad_batches or not interval or step % interval:
+        if not ends_a_step(trainer, batch_idx) or not interval or step % interval:
             return
         memory = trainer.strategy.reduce(_peak_bytes(trainer.strategy.root_device), reduce_op="max")
         pl_module.log("peak_memory_gb", memory / 1e9, batch_size=1)
         place, ending = f"Step {step:,}", []
         if total := _known_steps(trainer):
-            seconds = (time.monotonic() - self._began_at) / max(1, step - self._first_step) * max(0, total - step)
+            seconds_a_step = (time.monotonic() - self._began_at) / max(1, step - self._first_step)
+            seconds = seconds_a_step * max(0, total - step)
             pl_module.log("hours_left", seconds / 3600, batch_size=1)
             place, ending = f"Step {step:,}/{total:,}", [f"{timedelta(seconds=round(seconds))} left"]
         if trainer.progress_bar_callback is None:

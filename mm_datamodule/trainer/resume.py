@@ -13,6 +13,7 @@ from mm_datamodule.run.ranks import on_all_ranks
 from mm_datamodule.run.run import Run
 from mm_datamodule.run.split import saved_progress
 from mm_datamodule.run.state import find_state, follow, make_state, restart, restore, start_afresh
+from mm_datamodule.trainer.launch import ends_a_step
 from mm_datamodule.trainer.lightning_internals import (
     Undo,
     correct_step_estimate,
@@ -89,8 +90,8 @@ class ResumeCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        step, within = divmod(batch_idx, trainer.accumulate_grad_batches)
-        if within == trainer.accumulate_grad_batches - 1:
+        if ends_a_step(trainer, batch_idx):
+            step = batch_idx // trainer.accumulate_grad_batches
             self.run.position.complete_step(trainer.current_epoch, step, last=trainer.is_last_batch)
         self._weights_are_ahead = False
 

@@ -26,8 +26,8 @@ def score_rows(module: Any, run: Run, path: Path) -> None:
     """Write a line for each row that training may draw. All ranks must call this together, and the first one writes."""
     train, trainer = run.planned("train", "score"), module.trainer
     key = _key_of(module, train)
-    file = on_all_ranks(lambda: _open(path, key, train) if trainer.is_global_zero else None, lambda _: {})
-    left = gather(file and _rows_left(train, file))[0]
+    file = on_all_ranks(lambda: _open(path, key, train) if trainer.is_global_zero else None)
+    left = gather(_rows_left(train, file) if file else None)[0]
     count = sum(rows.count() for rows in left.values())
     rank_zero_info(f"{counted(count, 'row')} to score.")
 
@@ -45,7 +45,7 @@ def score_rows(module: Any, run: Run, path: Path) -> None:
         share_results(trainer, losses(), keep)
     if file:
         failed = sum(rows.count() for rows in _rows_left(train, file).values())
-        remark = f" {counted(failed, 'row')} failed to load, as {train.load_failures} lists." * bool(failed)
+        remark = f" {counted(failed, 'row')} failed to load, as {train.load_failures} lists." if failed else ""
         rank_zero_info(f"Wrote the loss of {counted(file.finish(), 'row')} to {path}, the highest first.{remark}")
 
 

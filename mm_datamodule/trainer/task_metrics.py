@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric
@@ -24,6 +24,7 @@ from mm_datamodule.trainer.running_data import loaders_of, open_splits
 from mm_datamodule.types.text import counted
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 Generate = Callable[[Any], list[list[Answer]]]
 
 
@@ -87,19 +88,33 @@ class TaskMetrics:
         return {f"{split}_{name}": value for name, value in self._figures(trainer, answered).items()}
 
     def _figures(self, trainer: Trainer, rows: Sequence[_Answered]) -> dict[str, float]:
-        suffixes = {"": None} | {f"/{row.dataset}": row.dataset for row in rows}
-        own = rows[trainer.global_rank :: trainer.world_size]
         figures: dict[str, float] = {}
         for name, metric in self._metrics.items():
-            if metric is None:  # edit distances are slow, so the ranks share them
-                found = gather([(row.dataset, best_score(name, row.prediction, row.accepted)) for row in own])
-            for suffix, dataset in suffixes.items():
-                if metric is None:
-                    values = _mean([score for theirs in found for one, score in theirs if dataset in (None, one)])
-                else:
-                    values = _computed(metric, [row for row in rows if dataset in (None, row.dataset)])
-                figures |= {f"{name}{part}{suffix}": value for part, value in values.items()}
+            if metric is None:
+                scores = _by_suffix(_scored(trainer, name, rows))
+                results = {suffix: _mean(own) for suffix, own in scores.items()}
+            else:
+                answered = _by_suffix((row.dataset, row) for row in rows)
+                results = {suffix: _computed(metric, own) for suffix, own in answered.items()}
+            for suffix, parts in results.items():
+                figures |= {f"{name}{part}{suffix}": value for part, value in parts.items()}
         return figures
+
+
+def _scored(trainer: Trainer, name: str, rows: Sequence[_Answered]) -> list[tuple[str, Score]]:
+    """Return each row's dataset and score. Edit distances are slow, so the ranks share the work."""
+    own = rows[trainer.global_rank :: trainer.world_size]
+    found = gather([(row.dataset, best_score(name, row.prediction, row.accepted)) for row in own])
+    return [one for theirs in found for one in theirs]
+
+
+def _by_suffix(values: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+    """Sort the datasets' values by the suffix of a metric's name: "" has all of them, and "/<dataset>" its own."""
+    lists: dict[str, list[T]] = {"": []}
+    for dataset, value in values:
+        lists[""].append(value)
+        lists.setdefault(f"/{dataset}", []).append(value)
+    return lists
 
 
 def _named(given: str | Metric | type[Metric]) -> tuple[str, Metric | None]:

@@ -77,6 +77,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("batch") else "s")
 
 
+def first_few(items: Iterable[str], most: int = 20) -> str:
+    """List the first distinct items, such as rows, and count the others."""
+    distinct = list(dict.fromkeys(items))
+    others = [f"and {len(distinct) - most:,} more"] if len(distinct) > most else []
+    return printable("; ".join([*distinct[:most], *others]))
+
+
 def yaml_list(names: Iterable[str]) -> str:
     """Write the names so that they can be pasted into a registry."""
     written = (name if _PLAIN_IN_YAML.fullmatch(name) else json.dumps(name, ensure_ascii=False) for name in names)
