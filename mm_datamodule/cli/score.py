@@ -1,6 +1,5 @@
 """`score`: each training row's loss. A Trainer's `predict` starts the ranks and loads the weights, as for any run."""
 
-import argparse
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -72,11 +71,13 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _settings_among(arguments: Sequence[str]) -> list[str]:
-    """Return the arguments that `show` needs to find the same data."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--output")
-    parser.add_argument("--ckpt_path")
-    return parser.parse_known_args(arguments)[1]
+    """Return the arguments that `show` needs to find the same data. The Trainer's may hold a logger's key."""
+    words, kept = iter(arguments), []
+    for word in words:
+        option = [word] if "=" in word else [word, next(words, "")]
+        if word.startswith(("-c", "--config", "--data", "--model", "--seed_everything")):
+            kept += option
+    return kept
 
 
 def _show_worst(path: Path, settings: Sequence[str]) -> None:

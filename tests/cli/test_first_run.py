@@ -56,6 +56,7 @@ def test_the_command_that_score_suggests_works_without_a_config_and_shows_no_tok
     out = command(f"score --output scores.jsonl {settings}").out
     worst = json.loads(Path("scores.jsonl").read_text().splitlines()[0])
     assert "hf_secret" not in out
+    assert "--trainer" not in out
     assert f"id {worst['id']}" in command(re.search("mm-datamodule (show .*)", out)[1]).out
 
 
