@@ -12,35 +12,31 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
+from unittest import mock
+
 import torch
 import yaml
 
 from mm_datamodule import MultimodalDataModule
 from mm_datamodule.cli.main import main
+from mm_datamodule.run import row_list
 from tests import tiny
 from tests.lightning_parts import Toy, quiet_trainer
 from tests.releases.surface import describe
 from tests.rows import pair_rows, write_numbered, write_questions, write_rows
 
 _COMMON = {"max_length": 32, "global_batch_size": 4}
+_HELD_OUT = _COMMON | {"val_fraction": 0.1, "on_changed_data": "continue"}
 _CONTINUED = [
-    _COMMON | {"mixture": "first+second"},
-    _COMMON | {"mixture": {"first": 1, "third": 2}, "max_length": 40, "on_changed_data": "continue"},
-    _COMMON | {"mixture": "first*2+third#50", "global_batch_size": 3, "on_changed_data": "continue"},
+    _HELD_OUT | {"mixture": "first+second"},
+    _HELD_OUT | {"mixture": {"first": 1, "third": 2}, "max_length": 40},
+    _HELD_OUT | {"mixture": "first*2+third#50", "global_batch_size": 3},
 ]
 # For each checkpoint, the DataModule's arguments for each two steps that led to it.
 RUNS = {
-    "pack": [_COMMON | {"mixture": "first*2+second#50", "val_fraction": 0.1, "balance_window": 2, "seed": 7}],
-    "bucket": [_COMMON | {"mixture": {"first": 3, "second": 7}, "batching": "bucket", "weight_by": "label_tokens"}],
-    "stream": [_COMMON | {"mixture": "first+second", "batching": "stream"}],
-    "scheduled": [
-        _COMMON
-        | {
-            "mixture": "first+second",
-            "mixture_schedule": [{"step": 1, "mixture": "first+third"}, {"step": 5, "mixture": "second"}],
-        }
-    ],
     "continued": _CONTINUED,
+    "continued_large": _CONTINUED,  # saved as very large datasets are, by their files
+    "stream": [_COMMON | {"mixture": "first+second", "batching": "stream", "val_fraction": 0.1}],
 }
 TUNERS = {
     "tree": ("FineTuner", {"mixture": "../questions/rows.jsonl", "share_prefixes": True, "max_length": 300}),
@@ -67,7 +63,7 @@ def record_losses(tuner, data):
         "seed_everything": 0,
         "model": {
             "class_path": f"mm_datamodule.{tuner}",
-            "init_args": {"model_name_or_path": "../model", "learning_rate": 0.005, "warmup_fraction": 0.2},
+            "init_args": {"model_name_or_path": "../model", "learning_rate": 0.005, "warmup_fraction": 0.2, "lora": {"r": 2}},
         },
         "data": data | {"val_fraction": 0.1, "num_workers": 0},
         "trainer": {
@@ -100,7 +96,8 @@ def record():
     Path("datasets.yaml").write_text(yaml.safe_dump({"datasets": registry}))
     Path("settings.yaml").write_text(yaml.safe_dump({name: settings[-1] for name, settings in RUNS.items()}))
     for name, settings in RUNS.items():
-        record_steps(name, settings)
+        with mock.patch.object(row_list, "MOST_LISTED_ROWS", 0 if name.endswith("large") else 10**7):
+            record_steps(name, settings)
     tiny.save("qwen2_vl", Path("model"))
     for folder in ("questions", "pairs", *TUNERS):
         Path(folder).mkdir()

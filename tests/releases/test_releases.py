@@ -102,15 +102,17 @@ def test_the_checkpoints_are_here():
     assert {(path.parent.name, path.stem) for path in CHECKPOINTS} >= {
         *(("0.1.0", name) for name in ("pack", "bucket", "stream")),
         *(("0.2.0", name) for name in ("pack", "bucket", "stream", "scheduled", "continued", "continued_large")),
+        *(("0.3.0", name) for name in ("stream", "continued", "continued_large")),
     }
     assert {path.name for path in TUNED} >= {"finetuner", "tree", "preference"}
 
 
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
 @pytest.mark.parametrize("name", ["continued", "continued_large"])
-def test_a_released_checkpoint_tells_where_its_datasets_stood(name):
-    """Under another batch size, the epoch has the rows that it had left, which only the saved standings can tell."""
+def test_a_released_checkpoint_tells_which_rows_were_trained(release, name):
+    """Under another batch size, the epoch has the rows that it had left, which only the saved progress can tell."""
     with pytest.warns(UserWarning, match="micro-batches per step was 3 and is 2"):
-        steps, expected = resumed(Path(__file__).parent / "0.2.0" / f"{name}.ckpt", global_batch_size=2)
+        steps, expected = resumed(Path(__file__).parent / release / f"{name}.ckpt", global_batch_size=2)
     assert rows_of(steps) == rows_of(expected)
 
 
@@ -134,7 +136,7 @@ def test_a_released_finetuner_goes_on_from_its_saved_config_with_its_weights_and
         lambda self, trainer, module, *rest: first_batch(self, trainer, module, *rest) if found else note(module),
     )
     assert main(["fit", "--config", "config.yaml", "--ckpt_path", "step3.ckpt", "--weights_only", "true"]) == 0
-    assert all(torch.equal(value, saved["state_dict"][name]) for name, value in found["weights"].items())
+    assert all(torch.equal(value, found["weights"][name]) for name, value in saved["state_dict"].items())
     assert found["moments"] == moments_of(saved["optimizer_states"][0])
     assert found["rate"] == pytest.approx(saved["optimizer_states"][0]["param_groups"][0]["lr"])
     with open("logs/run/metrics.csv") as file:

@@ -1,0 +1,138 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger:
+    class_path: lightning.pytorch.loggers.CSVLogger
+    init_args:
+      save_dir: logs
+      name: ''
+      version: run
+      prefix: ''
+      flush_logs_every_n_steps: 100
+  callbacks:
+  - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+    init_args:
+      dirpath: logs
+      filename: '{step}'
+      monitor: null
+      verbose: false
+      save_last: null
+      save_top_k: -1
+      save_on_exception: false
+      save_weights_only: false
+      mode: min
+      auto_insert_metric_name: true
+      every_n_train_steps: 3
+      train_time_interval: null
+      every_n_epochs: null
+      save_on_train_epoch_end: null
+      enable_version_counter: true
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: mm_datamodule.PreferenceTuner
+  init_args:
+    model_name_or_path: ../model
+    loss: dpo
+    beta: null
+    sft_weight: 0.0
+    simpo_gamma: 0.5
+    learning_rate: 0.005
+    learning_rates: null
+    weight_decay: 0.0
+    warmup_fraction: 0.2
+    freeze: null
+    lora:
+      r: 2
+    gradient_checkpointing: false
+    feature_cache: auto
+    compile: false
+    model_kwargs: null
+    generate_kwargs: null
+    metrics: null
+    export_dir: null
+    optimizer: null
+    lr_scheduler: null
+data:
+  model_name_or_path: ../model
+  mixture: ../pairs/rows.jsonl
+  max_length: 160
+  registry: null
+  val_mixture: null
+  test_mixture: null
+  predict_mixture: null
+  val_fraction: 0.1
+  allow_overlap: false
+  batching: pack
+  micro_batch_size: 1
+  max_media_tokens: null
+  global_batch_size: null
+  group_micro_batches: false
+  weight_by: samples
+  temperature: 1.0
+  samples_per_epoch: null
+  shuffle: true
+  balance_window: 1
+  overlong: auto
+  on_bad_sample: skip
+  max_bad_fraction: 0.01
+  on_changed_data: raise
+  train_on: assistant
+  chat_template: null
+  image: null
+  video: null
+  processor: null
+  processor_kwargs: null
+  collator: null
+  num_workers: 0
+  seed: 0
+  cache_dir: null
+  pad_to_multiple_of: null
+  dtype: null
+  label_logits_only: false
+  share_prefixes: false
+  objective: preference
+  loss_mean: token
+  context_parallel: 1
+  data_parallel: null
+  family: auto
+  mixture_schedule: null
+ckpt_path: null
+weights_only: null
