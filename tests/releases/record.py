@@ -11,7 +11,6 @@ import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
-
 from unittest import mock
 
 import torch
@@ -63,7 +62,12 @@ def record_losses(tuner, data):
         "seed_everything": 0,
         "model": {
             "class_path": f"mm_datamodule.{tuner}",
-            "init_args": {"model_name_or_path": "../model", "learning_rate": 0.005, "warmup_fraction": 0.2, "lora": {"r": 2}},
+            "init_args": {
+                "model_name_or_path": "../model",
+                "learning_rate": 0.005,
+                "warmup_fraction": 0.2,
+                "lora": {"r": 2},
+            },
         },
         "data": data | {"val_fraction": 0.1, "num_workers": 0},
         "trainer": {
