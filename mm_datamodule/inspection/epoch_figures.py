@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mm_datamodule.inspection.first_epoch import FirstEpoch
-from mm_datamodule.inspection.memory import gigabytes
+from mm_datamodule.inspection.memory import in_units
 from mm_datamodule.inspection.sharing import SharingFigures, is_sharing, measure_sharing
 from mm_datamodule.model.memory import MemoryModel, Sizes
 from mm_datamodule.planning import PlanSettings, Steps
@@ -60,7 +60,7 @@ class HeaviestMicroBatch:
             f"{self.label_tokens:,} labels, {self.media_tokens:,} tokens of media",
             f"show --step {self.step} --pack {self.pack}",
         ]
-        return Finding(name, f"{self.cost:.2f}×" if self.memory is None else gigabytes(self.memory), remarks)
+        return Finding(name, f"{self.cost:.2f}×" if self.memory is None else in_units(self.memory), remarks)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mm_datamodule.encoding.families.feature_layouts import FEATURE_LAYOUTS
-from mm_datamodule.inspection.memory import gigabytes
+from mm_datamodule.inspection.memory import in_units
 from mm_datamodule.inspection.overlap import media_of
 from mm_datamodule.inspection.run_figures import RunFigures
 from mm_datamodule.run.planned_split import PlannedSplit
@@ -33,6 +33,6 @@ def feature_cache_notes(split: PlannedSplit, run: RunFigures | None) -> list[str
     if run and not saved:
         return ["The cache of features would keep nothing, since no media come again in this run."]
     return [
-        f"With a frozen tower and projector, the cache of features would take about {gigabytes(size)} in 16 bits "
-        f"(by default it may take {gigabytes(room)}), and save {saved:.0%} of the tower's work {work}."
+        f"With a frozen tower and projector, the cache of features would take about {in_units(size)} in 16 bits "
+        f"(by default it may take {in_units(room)}), and save {saved:.0%} of the tower's work {work}."
     ]

@@ -30,12 +30,14 @@ class MemoryFigures:
         strategy = "one device" if self.strategy == "single" else self.strategy.upper()
         return [
             f"estimated, for {strategy} and {self.precision}",
-            f"{gigabytes(self.state)} of it weights and optimizer",
+            f"{in_units(self.state)} of it weights and optimizer",
         ]
 
 
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
+def in_units(size: float) -> str:
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:,.1f} kB"
 
 
 def memory_model(

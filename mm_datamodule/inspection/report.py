@@ -23,7 +23,7 @@ from mm_datamodule.inspection.display import Displayed, unwrapped
 from mm_datamodule.inspection.epoch_figures import EpochFigures, Finding, measure_epoch
 from mm_datamodule.inspection.features import feature_cache_notes
 from mm_datamodule.inspection.first_epoch import FirstEpoch
-from mm_datamodule.inspection.memory import MemoryFigures, gigabytes, memory_model
+from mm_datamodule.inspection.memory import MemoryFigures, in_units, memory_model
 from mm_datamodule.inspection.overlap import repeated_media_notes, shared_media_notes
 from mm_datamodule.inspection.page import Pictures, render_page
 from mm_datamodule.inspection.run_figures import RUN_COLUMNS, Flag, RunFigures, measure_run
@@ -107,7 +107,7 @@ class DataReport(Displayed):
 
     def _findings(self) -> list[Finding]:
         first = self.epoch.findings(self.batching, self.world_size, self.has_schedule) if self.epoch else []
-        memory = [Finding("Memory of a GPU", gigabytes(self.memory.peak), self.memory.remarks())] if self.memory else []
+        memory = [Finding("Memory of a GPU", in_units(self.memory.peak), self.memory.remarks())] if self.memory else []
         return first + (self.run.findings() if self.run else []) + memory
 
     def _sections(self) -> dict[str, Sequence[DatasetFigures]]:

@@ -75,7 +75,7 @@ def test_pairs_stay_whole_from_packs_to_padding(tmp_path, chats):
     steps += (run := run.changed(mixture=files, batching="bucket")).rest_of_epoch()
     run.close()
     assert seen(steps) == each(6, "0.jsonl", "1.jsonl", times=2)
-    assert "'1.jsonl': 0 of its 6 pairs have come" in run.said[0]
+    assert "'1.jsonl': 0 of its 6 pairs are done in this pass" in run.said[0]
 
 
 def test_each_answer_comes_once_and_a_row_that_came_whole_does_not_come_again(tmp_path, tiny_model):

@@ -399,5 +399,5 @@ def test_inspect_says_what_the_cache_takes_and_saves(warm):
     [note] = [note for note in inspect_data(data, max_epochs=4).notes if "cache of features" in note]
     assert "save 75%" in note
     in_16_bits = sum(bounded_folder.read_and_touch(path)[0]["0"].nbytes for path in entries()) / 2
-    assert float(note.split("about ")[1].split()[0]) * 1e9 == pytest.approx(in_16_bits, rel=0.2)
+    assert float(note.split("about ")[1].split(" kB")[0]) * 1e3 == pytest.approx(in_16_bits, rel=0.2)
     assert any("would keep nothing" in note for note in inspect_data(data, max_epochs=1).notes)
