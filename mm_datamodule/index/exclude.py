@@ -1,5 +1,6 @@
 """Reading a dataset's `exclude` files."""
 
+import io
 import re
 
 import numpy as np
@@ -19,7 +20,7 @@ def excluded_ids(spec: DatasetSpec) -> Ids:
     for path in spec.exclude:
         try:
             with open_binary(path) as file:
-                lines = file.read().decode("utf-8-sig").split("\n")
+                lines = list(io.StringIO(file.read().decode("utf-8-sig"), newline=None))
         except (OSError, UnicodeDecodeError) as error:
             raise ConfigError(f"Dataset {spec.name!r}: its `exclude` file {path} cannot be read: {error}") from error
         for number, line in enumerate(map(str.strip, lines), 1):

@@ -119,7 +119,7 @@ def test_exclude_drops_the_listed_rows_in_mid_run(settings, tmp_path):
         "",
         *(json.dumps({"id": ids[row], "loss": 9}) for row in unwanted[1:]),
     ]
-    (tmp_path / "bad.txt").write_text("\r\n".join(lines))
+    (tmp_path / "bad.txt").write_text(lines[0] + "\r" + "\r\n".join(lines[1:]))
     registry = {"a": {"path": str(tmp_path / "a.jsonl"), "exclude": str(tmp_path / "bad.txt")}}
     with pytest.raises(DataError, match="`exclude`"):
         Training(run.settings, run.state, registry=registry)
