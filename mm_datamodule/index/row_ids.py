@@ -110,7 +110,7 @@ def _tensors_of(row: EncodedRow) -> list[int]:
 
 def _digest(values: Any) -> int:
     try:
-        spelt = orjson.dumps(values, _plain, _OPTIONS)
+        spelt = orjson.dumps(values, as_plain, _OPTIONS)
     except orjson.JSONEncodeError:  # a lone surrogate, a key that is no string, or a huge number
         spelt = ascii(values).encode()
     return _signed(xxh3_64_intdigest(spelt))
@@ -120,7 +120,7 @@ def _signed(bits: int) -> int:
     return bits - (bits >> 63 << 64)
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return dict(value) if isinstance(value, Mapping) else type(value).__name__

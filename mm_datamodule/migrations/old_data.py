@@ -17,6 +17,7 @@ from mm_datamodule.errors import BadSampleError, DataError
 from mm_datamodule.index.filtered import IndexedDataset, RowFilter
 from mm_datamodule.index.fitting import LengthRules
 from mm_datamodule.index.measure import OpenDataset
+from mm_datamodule.index.row_ids import as_plain
 from mm_datamodule.index.selection import Selection
 from mm_datamodule.mixture.subsets import hashed
 from mm_datamodule.planning import PlanSettings, Steps
@@ -154,7 +155,7 @@ def _row_hash(number: int, row: ParsedRow | BadSampleError | None) -> int:
     else:
         said = [row.weight, row.fields.get("input_ids"), row.fields.get("labels")]
     try:
-        spelt = orjson.dumps(said, _plain, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_SORT_KEYS)
+        spelt = orjson.dumps(said, as_plain, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_SORT_KEYS)
     except orjson.JSONEncodeError:
         spelt = ascii(said).encode()
     return xxh3_64_intdigest(spelt, number)
@@ -180,9 +181,3 @@ def _name(source: Any) -> Any:
     if isinstance(source, bytes):
         return xxh3_64_intdigest(source)
     return list(map(_name, source)) if isinstance(source, tuple) else None
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return dict(value) if isinstance(value, Mapping) else type(value).__name__

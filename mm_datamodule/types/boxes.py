@@ -1,11 +1,12 @@
 """Grounding data: the objects that a row points at in its images, and the way that they are written as text."""
 
 import re
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass
+from typing import Literal
 
 from mm_datamodule.errors import ConfigError
 from mm_datamodule.types.checks import is_number
+from mm_datamodule.types.overridable import Overridable
 
 NAME_TAG, BOX_TAG = "<ref-object>", "<bbox>"
 OBJECT_TAG = re.compile(f"{NAME_TAG}|{BOX_TAG}")
@@ -32,7 +33,7 @@ class Objects:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BoxFormat:
+class BoxFormat(Overridable):
     """How objects are written. What a dataset leaves unset comes from the model's family."""
 
     name: str | None = None  # such as "<ref>{name}</ref>"
@@ -48,7 +49,3 @@ class BoxFormat:
                 raise ConfigError(f"boxes.{key} must hold {wanted} and no other field, but it is {text!r}.")
         if not (self.scale in (None, "pixels") or (is_number(self.scale) and 1 <= float(self.scale or 0) <= 1e9)):
             raise ConfigError(f'boxes.scale must be "pixels" or a number such as 1 or 1000, not {self.scale!r}.')
-
-    def overriding(self, defaults: Self) -> Self:
-        """Return this format, with its unset fields taken from `defaults`."""
-        return replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})

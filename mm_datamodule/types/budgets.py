@@ -1,13 +1,13 @@
 """How much of a media item a model gets to see, and how large an input may be at all."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import dataclass, fields
 
 from mm_datamodule.errors import ConfigError
+from mm_datamodule.types.overridable import Overridable
 
 
 @dataclass(frozen=True, kw_only=True)
-class _PositiveNumbers:
+class _PositiveNumbers(Overridable):
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
@@ -16,10 +16,6 @@ class _PositiveNumbers:
                     raise ConfigError(f"{field.name} must be true or false, not {value!r}.")
             elif value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value > 0):
                 raise ConfigError(f"{field.name} must be a positive number, not {value!r}.")
-
-    def overriding(self, defaults: Self) -> Self:
-        """These settings, with the unset ones taken from `defaults`."""
-        return replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
 
 
 @dataclass(frozen=True, kw_only=True)
