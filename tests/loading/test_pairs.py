@@ -1,13 +1,13 @@
 """Preference pairs in batches, against each side on its own as a supervised row."""
 
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 
 from mm_datamodule import (
-    MultimodalDataModule,
     inspect_data,
     sample_log_probs,
     show_sample,
@@ -24,14 +24,8 @@ from tests.rows import chat, pair, pair_rows, write_rows
 
 
 @pytest.fixture
-def data_of(tiny_model, tmp_path):
-    def build(rows, family="qwen2_vl", **settings):
-        usual = {"max_length": 256, "num_workers": 0, "objective": "preference", "max_bad_fraction": 1}
-        if isinstance(rows, list):
-            rows = write_rows(tmp_path / f"{len(list(tmp_path.glob('*.jsonl')))}.jsonl", rows)
-        return MultimodalDataModule(tiny_model(family), mixture=rows, **usual | settings)
-
-    return build
+def data_of(lenient_data):
+    return partial(lenient_data, objective="preference")
 
 
 def epoch_of(data, loader=None):

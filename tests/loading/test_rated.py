@@ -1,12 +1,12 @@
 """Rated answers in batches, against each answer on its own as a supervised row."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from mm_datamodule import (
-    MultimodalDataModule,
     batch_loss,
     inspect_data,
     sample_log_probs,
@@ -23,14 +23,8 @@ GOOD = {"prompt": "a cat", "completions": ["sits", "runs"], "rewards": [1, -0.5]
 
 
 @pytest.fixture
-def data_of(tiny_model, tmp_path):
-    def build(rows, family="qwen2_vl", **settings):
-        usual = {"max_length": 256, "num_workers": 0, "objective": "rated", "max_bad_fraction": 1}
-        if isinstance(rows, list):
-            rows = write_rows(tmp_path / f"{len(list(tmp_path.glob('*.jsonl')))}.jsonl", rows)
-        return MultimodalDataModule(tiny_model(family), mixture=rows, **usual | settings)
-
-    return build
+def data_of(lenient_data):
+    return partial(lenient_data, objective="rated")
 
 
 def epoch_of(data):
